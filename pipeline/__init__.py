@@ -1,0 +1,1 @@
+"""Feed PyTorch from tar shards: every sample exactly once, resumable at any step."""

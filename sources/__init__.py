@@ -1,0 +1,1 @@
+"""Bytes and formats. Nothing here imports torch until a value needs it."""

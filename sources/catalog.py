@@ -1,0 +1,109 @@
+"""What a format owes the planner: how its data divides into parts, and how to read a part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from shardline.sources.errors import UsageError
+from shardline.sources.hashing import Numbers
+
+Known = Literal["nothing", "counts", "offsets"]
+
+
+class Run(NamedTuple):
+    """Successive samples of one part: about a megabyte of them, so that overheads vanish.
+
+    Attributes:
+        values: The samples. A `DataError` stands in the place of one that was lost to damage.
+        keys: A name for each value, for messages and lookups: a tar key, a row number, a byte offset.
+        nbytes: Roughly the memory that the values hold.
+        cursors: From `scan` only: for each value, the cursor at which a scan continues after it.
+        damaged: Whether any value is a `DataError`.
+    """
+
+    values: Any
+    keys: Any
+    nbytes: int
+    cursors: Sequence[int] = ()
+    damaged: bool = False
+
+
+class Reading:
+    """The runs of one request. Its bytes may be on their way before the first `next()`."""
+
+    def __init__(self, runs: Iterator[Run], *closers: Callable[[], None]) -> None:
+        self._runs, self._closers = runs, closers
+
+    def __iter__(self) -> Iterator[Run]:
+        return self._runs
+
+    def close(self) -> None:
+        """Release what the request holds, whether or not it was read."""
+        try:
+            getattr(self._runs, "close", lambda: None)()
+        finally:
+            for close in self._closers:
+                close()
+
+
+class Catalog:
+    """A listed dataset, as a row of parts: shards, byte ranges of text, Parquet row groups.
+
+    With `counts`, the planner calls `read`; without, `scan`. Both return at once, having at most
+    asked the storage to read ahead, and both may be called from several threads.
+
+    A `DataError` that a reading raises loses the rest of that request. A reading that can go on
+    after damage yields the error in place of what it lost instead. `on_error` decides on both.
+
+    Attributes:
+        names: Each part's name for messages, free of credentials.
+        counts: Samples in each part, if known.
+        block: If any run of rows can be read cheaply, the samples in a block that is worth one read.
+        nbytes: The size of the whole dataset, if known.
+        resumable: False if the data cannot be read a second time.
+    """
+
+    names: Sequence[str]
+    counts: Numbers | None = None
+    block: int | None = None
+    nbytes: int | None = None
+    resumable: bool = True
+
+    @property
+    def known(self) -> Known:
+        """How much the planner knows. It changes the order, so a checkpoint records it."""
+        return "nothing" if self.counts is None else "counts" if self.block is None else "offsets"
+
+    def describe(self) -> dict[str, Any]:
+        """A few small JSON facts that tell this data from other data, wherever it is stored."""
+        raise NotImplementedError
+
+    def read(self, part: int, rows: Numbers) -> Reading:
+        """Give exactly one value for each of `rows`, in that order. Without `block`, they ascend."""
+        raise NotImplementedError
+
+    def scan(self, part: int, cursor: int) -> Reading:
+        """Give the part's samples from `cursor` on: 0, or one that an earlier scan gave."""
+        raise NotImplementedError
+
+    def expect(self, part: int, rows: Numbers) -> None:
+        """Hear, well ahead, of a `read` to come. Must not block."""
+
+    def keys(self, part: int, rows: Numbers) -> list[Any]:
+        """The keys of `rows`, without reading the samples."""
+        raise UsageError(
+            f"The keys of {self.names[part]} are not known without reading it. "
+            "Index the shards first: shardline index URLS"
+        )
+
+
+def consecutive(rows: Numbers) -> Iterator[tuple[int, int]]:
+    """Cut `rows` into (start, stop) stretches that each count up by one."""
+    if len(rows):
+        cuts = np.flatnonzero(np.diff(rows) != 1) + 1
+        starts = rows[np.concatenate([[0], cuts])]
+        stops = rows[np.concatenate([cuts - 1, [len(rows) - 1]])] + 1
+        yield from zip(starts.tolist(), stops.tolist())

@@ -1,0 +1,1 @@
+"""Turn the bytes of a field into a value, and back."""

@@ -1,0 +1,1 @@
+"""`PipelineStage` and every stage."""
