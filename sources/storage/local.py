@@ -1,0 +1,120 @@
+"""Files of this machine."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from shardline.sources.storage.backend import Backend, Body, Entry, Failure, Stat
+from shardline.sources.storage.pending import PendingFile, exists_error
+from shardline.sources.storage.urls import local_path
+
+_PASSING = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ECONNRESET}  # network mounts
+_NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EACCES}
+
+
+def failure(error: OSError) -> Failure:
+    missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
+    reason = error.strerror or type(error).__name__
+    return Failure(reason, status=404 if missing else None, transient=error.errno in _PASSING)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise failure(error) from None
+
+
+def stat_of(result: os.stat_result) -> Stat:
+    if not stat.S_ISREG(result.st_mode):
+        return Stat(None, None)
+    return Stat(result.st_size, f"{result.st_mtime_ns:x}-{result.st_size:x}")
+
+
+class FileBody(Body):
+    """An open file, read from `start` on."""
+
+    def __init__(self, url: str, start: int) -> None:
+        with _translated():
+            self.file = io.FileIO(local_path(url))
+            self.stat = stat_of(os.fstat(self.file.fileno()))
+            self.ranged = self.stat.size is not None
+            if start and self.ranged:
+                self.file.seek(start)
+
+    def readinto(self, buffer: memoryview) -> int:
+        try:
+            return self.file.readinto(buffer) or 0
+        except OSError as error:
+            raise failure(error) from None
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class Local(Backend):
+    def stat(self, url: str) -> Stat:
+        with _translated():
+            return stat_of(os.stat(local_path(url)))
+
+    def get(self, url: str, start: int, stop: int | None, version: str | None) -> FileBody:
+        return FileBody(url, start)
+
+    def entries(self, url: str) -> list[Entry]:
+        with _translated(), os.scandir(local_path(url) or ".") as found:
+            return [Entry(entry.name, entry.is_dir()) for entry in found]
+
+    def remove(self, url: str) -> None:
+        with _translated():
+            os.unlink(local_path(url))
+
+    def create(self, url: str, overwrite: bool) -> PendingFile:
+        path = os.path.abspath(local_path(url))
+        if not overwrite and os.path.lexists(path):
+            raise exists_error(url)
+        folder, name = os.path.split(path)
+        os.makedirs(folder, exist_ok=True)
+        temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(6)}.tmp")
+        file = io.FileIO(temporary, "x")  # unbuffered: a forked child would flush a buffer a second time
+
+        def publish() -> None:
+            os.fsync(file.fileno())
+            file.close()
+            if overwrite:
+                os.replace(temporary, path)
+            elif not _name_if_free(temporary, path):
+                raise exists_error(url)
+
+        return PendingFile(url, file, temporary, publish)
+
+
+def _name_if_free(temporary: str, path: str) -> bool:
+    try:
+        os.link(temporary, path)
+        return True
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+    # Without hard links (FAT, many FUSE mounts), writers race for a folder that stands for the name.
+    claim = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.claim")
+    try:
+        os.mkdir(claim)
+    except FileExistsError:
+        raise exists_error(claim) from None
+    try:
+        if os.path.lexists(path):
+            return False
+        os.rename(temporary, path)
+        return True
+    finally:
+        with suppress(OSError):
+            os.rmdir(claim)
