@@ -1,0 +1,6 @@
+"""Image decoders, for `pipeline.decode(jpg=...)`. They need the `image` extra."""
+
+from shardline.sources.image.crops import center_crop, random_resized_crop, resize
+from shardline.sources.image.whole import pil, size, tensor
+
+__all__ = ["center_crop", "pil", "random_resized_crop", "resize", "size", "tensor"]

@@ -1,0 +1,200 @@
+"""Decoders that crop and resize as they decode."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.errors import UsageError
+from shardline.sources.hashing import Seeds
+from shardline.sources.image import _random_crop, _resample, jpeg, pillow
+from shardline.sources.image.geometry import Box, Pixels, centred, fit_shorter_side
+from shardline.sources.limits import Limits
+
+if TYPE_CHECKING:
+    import torch
+
+Size = int | Sequence[int]
+
+
+class Crop(Decoder):
+    """Decodes a box of an image to a `uint8` tensor (3, height, width), channels last in memory.
+
+    Attributes:
+        size: The output's (height, width), or its shorter side if the shape depends on the image.
+    """
+
+    releases_gil = True
+    size: int | tuple[int, int]
+    antialias: bool
+
+    def box(self, width: int, height: int, seed: int) -> Box:
+        """What becomes of an upright image of this size. It depends on nothing else."""
+        raise NotImplementedError
+
+    def decode(self, data: bytes, seed: int, limits: Limits) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(self._render(data, seed, limits, None).transpose(2, 0, 1))
+
+    def decode_all(
+        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
+    ) -> list[Any]:
+        import torch
+
+        if isinstance(self.size, int):
+            return super().decode_all(fields, seeds, limits, allocate)
+        room = allocate((*self.size, 3))
+        for data, seed, out in zip(fields, seeds.tolist(), room, strict=True):
+            self._render(data, seed, limits, out)
+        return list(torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0))
+
+    def _render(self, data: bytes, seed: int, limits: Limits, out: Pixels | None) -> Pixels:
+        header = jpeg.checked_header(data, limits)
+        if header is not None:
+            width, height, orientation, _, _ = header
+        else:
+            image, orientation = pillow.load(data, limits)
+            width, height = image.size[::-1] if orientation >= 5 else image.size
+        box = self.box(width, height, seed)
+        if out is None:
+            if isinstance(self.size, int):  # A thin strip grows without bound.
+                pillow.check_size(box.out_width, box.out_height, limits)
+            out = np.empty((box.out_height, box.out_width, 3), np.uint8)
+        plan = (box, width, height, orientation, self.antialias)
+        if header is not None:
+            jpeg.decode_resized(data, header, plan, out, limits)
+        else:
+            _resample.resample(plan, 1, pillow.rgb(image), 0, 0, out)
+        return out
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """See `random_resized_crop`."""
+
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: bool
+    antialias: bool
+
+    def box(self, width: int, height: int, seed: int) -> Box:
+        left, top, width, height, heads = _random_crop.draw(width, height, seed, self.scale, self.ratio)
+        rows, columns = self.size
+        return Box(left, top, width, height, heads and self.flip, columns, rows, 0, 0, columns, rows)
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    """See `center_crop`."""
+
+    size: tuple[int, int]
+    resize: int | tuple[int, int] | None
+    antialias: bool
+
+    def box(self, width: int, height: int, seed: int) -> Box:
+        across, down = (width, height) if self.resize is None else _resized(width, height, self.resize)
+        rows, columns = self.size
+        left, top = centred(across, columns), centred(down, rows)
+        return Box(0, 0, width, height, False, across, down, left, top, columns, rows)
+
+
+@dataclass(frozen=True)
+class Resize(Crop):
+    """See `resize`."""
+
+    size: int | tuple[int, int]
+    antialias: bool
+
+    def box(self, width: int, height: int, seed: int) -> Box:
+        columns, rows = _resized(width, height, self.size)
+        return Box(0, 0, width, height, False, columns, rows, 0, 0, columns, rows)
+
+
+def _resized(width: int, height: int, size: int | tuple[int, int]) -> tuple[int, int]:
+    return fit_shorter_side(width, height, size) if isinstance(size, int) else (size[1], size[0])
+
+
+def _side_or_shape(name: str, size: Size) -> int | tuple[int, int]:
+    try:
+        sides = [operator.index(side) for side in (size if isinstance(size, Sequence) else [size])]
+    except TypeError:
+        sides = []
+    if len(sides) not in (1, 2) or min(sides) < 1:
+        raise UsageError(f"{name} must be a positive whole number or (height, width), not {size!r}.")
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+
+def _shape(size: Size) -> tuple[int, int]:
+    checked = _side_or_shape("size", size)
+    return (checked, checked) if isinstance(checked, int) else checked
+
+
+def _interval(name: str, bounds: Sequence[float], *, from_zero: bool) -> tuple[float, float]:
+    try:
+        low, high = map(float, bounds)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (0 <= low <= high < math.inf and (high if from_zero else low) > 0):
+        raise UsageError(f"{name} must be two positive numbers (least, most), not {bounds!r}.")
+    return low, high
+
+
+def random_resized_crop(
+    size: Size,
+    scale: Sequence[float] = (0.08, 1.0),
+    ratio: Sequence[float] = (3 / 4, 4 / 3),
+    flip: bool = False,
+    antialias: bool = True,
+) -> Crop:
+    """Decode a random region, resized, as a `uint8` RGB tensor (3, height, width).
+
+    Regions are distributed as those of torchvision's `RandomResizedCrop`. Each depends only on the
+    sample's seed and the image's size.
+
+    Args:
+        size: The output's side, or its (height, width).
+        scale: The least and the most of the image's area that the region covers.
+        ratio: The least and the most of the region's width over its height.
+        flip: Mirror half of the images from left to right.
+        antialias: Filter as Pillow's bilinear resize does. Without it, fine detail aliases.
+
+    >>> crop = sl.image.random_resized_crop(32, flip=True)
+    >>> next(iter(sl.shards("data/train-0000.tar").decode(jpg=crop)))["jpg"].shape
+    torch.Size([3, 32, 32])
+    """
+    areas, ratios = _interval("scale", scale, from_zero=True), _interval("ratio", ratio, from_zero=False)
+    return RandomResizedCrop(_shape(size), areas, ratios, bool(flip), bool(antialias))
+
+
+def center_crop(size: Size, resize: Size | None = None, antialias: bool = True) -> Crop:
+    """Decode the middle of an image as a `uint8` RGB tensor (3, height, width).
+
+    `center_crop(224, resize=256)` is torchvision's `Resize(256)` and then `CenterCrop(224)`. An image
+    that is too small is padded with black.
+
+    Args:
+        size: The output's side, or its (height, width).
+        resize: First give the image this shorter side, or this (height, width).
+        antialias: As in `random_resized_crop`.
+    """
+    return CenterCrop(
+        _shape(size), None if resize is None else _side_or_shape("resize", resize), bool(antialias)
+    )
+
+
+def resize(size: Size, antialias: bool = True) -> Crop:
+    """Decode a whole image, resized, as a `uint8` RGB tensor (3, height, width).
+
+    Args:
+        size: The shorter side, which keeps the image's proportions, or an exact (height, width).
+        antialias: As in `random_resized_crop`.
+    """
+    return Resize(_side_or_shape("size", size), bool(antialias))

@@ -1,0 +1,111 @@
+"""Decode a JPEG, or only the part of it that a crop needs, with libjpeg-turbo."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from shardline.sources.extras import require
+from shardline.sources.image import _jpeg_header, _resample, pillow
+from shardline.sources.image.geometry import Pixels, Plan
+from shardline.sources.limits import Limits
+
+Header = tuple[int, int, int, int, bool]
+"""Upright width and height, EXIF orientation, components, and whether the end marker is there."""
+
+# libjpeg may shrink an image as long as the resize is left to reduce it this many times more.
+_LEAST_REDUCTION = 2
+# A thread's buffers are reused up to this size. Larger images get their own.
+_BUFFER_BYTES = 16 << 20
+# libjpeg's warnings that mean lost pixels. It paints over them and goes on, and Pillow says nothing.
+_DAMAGE = ("remature end", "bad Huffman code", "bad arithmetic code", "instead of RST", "Inconsistent prog")
+
+
+class _Workspace(threading.local):
+    """A thread's reused memory. Pages that no image reaches are never made resident."""
+
+    def __init__(self) -> None:
+        self.pixels = np.empty(_BUFFER_BYTES, np.uint8).data
+        self.decode: Callable[..., Pixels] | None = None
+
+
+_workspace = _Workspace()
+
+
+def read_header(data: bytes) -> Header | None:
+    """The header, or None if this is not a JPEG."""
+    try:
+        return _jpeg_header.read(data)
+    except ValueError as error:
+        raise pillow.damaged("JPEG", data, error) from None
+
+
+def checked_header(data: bytes, limits: Limits) -> Header | None:
+    """As `read_header`, for a JPEG that is about to be decoded."""
+    header = read_header(data)
+    if header is not None:
+        if header[0] * header[1] > limits.image_pixels:
+            pillow.check_size(header[0], header[1], limits)
+        if not header[4]:
+            raise pillow.damaged("JPEG", data, "it is cut short (it has no end marker)")
+    return header
+
+
+def _turbo() -> Callable[..., Pixels]:
+    if _workspace.decode is None:
+        _workspace.decode = require("simplejpeg", "image").decode_jpeg
+    return _workspace.decode
+
+
+def _refuse_damage(data: bytes, error: ValueError) -> None:
+    if any(sign in str(error) for sign in _DAMAGE):
+        raise pillow.damaged("JPEG", data, error) from None
+
+
+def decode(data: bytes, header: Header, layout: str, *, borrow: bool = False) -> Pixels | None:
+    """The stored pixels, or None if they are a job for Pillow: CMYK, odd sampling, harmless faults.
+
+    With `borrow`, they are valid only until this thread decodes again.
+    """
+    width, height, _, components, _ = header
+    buffer = _workspace.pixels if borrow and width * height * 4 <= _BUFFER_BYTES else None
+    try:
+        pixels = _turbo()(data, "CMYK" if components == 4 else layout, buffer=buffer)
+    except ValueError as error:
+        _refuse_damage(data, error)
+        return None
+    # simplejpeg's CMYK differs from Pillow's, so it only vouches for the stream.
+    return None if components == 4 else pixels
+
+
+def _shrink(plan: Plan) -> int:
+    """How many times smaller libjpeg should decode: 1, 2, 4 or 8."""
+    box = plan[0]
+    spare = min(box.width // box.resized_width, box.height // box.resized_height) // _LEAST_REDUCTION
+    if spare < 2 or not plan[4] or box.width < 8:
+        return 1
+    return 8 if spare >= 8 else 4 if spare >= 4 else 2
+
+
+def decode_resized(data: bytes, header: Header, plan: Plan, out: Pixels, limits: Limits) -> None:
+    """Fill `out` with the plan's box."""
+    width, height, orientation, components, _ = header
+    if components == 4:
+        decode(data, header, "CMYK", borrow=True)
+    else:
+        if orientation >= 5:
+            width, height = height, width
+        shrink = _shrink(plan)
+        left, top, stream = 0, 0, data
+        width, height = -(-width // shrink), -(-height // shrink)
+        buffer = _workspace.pixels if width * height * 3 <= _BUFFER_BYTES else None
+        try:
+            pixels = _turbo()(stream, "RGB", False, False, height, width, 1, buffer)
+        except ValueError as error:
+            _refuse_damage(data, error)
+        else:
+            _resample.resample(plan, shrink, pixels, left, top, out)
+            return
+    _resample.resample(plan, 1, pillow.rgb(pillow.load(data, limits)[0]), 0, 0, out)
