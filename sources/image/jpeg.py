@@ -8,15 +8,22 @@ from collections.abc import Callable
 import numpy as np
 
 from shardline.sources.extras import require
-from shardline.sources.image import _jpeg_header, _resample, pillow
+from shardline.sources.image import _jpeg_cut, _jpeg_header, _resample, pillow
 from shardline.sources.image.geometry import Pixels, Plan
 from shardline.sources.limits import Limits
 
 Header = tuple[int, int, int, int, bool]
 """Upright width and height, EXIF orientation, components, and whether the end marker is there."""
 
-# libjpeg may shrink an image as long as the resize is left to reduce it this many times more.
-_LEAST_REDUCTION = 2
+# From what reduction on libjpeg may decode at 1/2, 1/4 and 1/8. Its filter is not bilinear, so enough must
+# be left for the resize to keep the mean error under 1 of 255.
+_HALF_FROM, _QUARTER_FROM, _EIGHTH_FROM = 5, 12, 40
+# A smaller region has too few shrunk pixels to place its edges.
+_LEAST_SHRUNK_SIDE = 128
+# Cutting out the crop pays only if no more than this share of the image is left. 0 never cuts.
+_MOST_KEPT = 0.75
+# Walk the rows below the crop too, so that what counts as damaged does not depend on the seed.
+_CHECK_BELOW = True
 # A thread's buffers are reused up to this size. Larger images get their own.
 _BUFFER_BYTES = 16 << 20
 # libjpeg's warnings that mean lost pixels. It paints over them and goes on, and Pillow says nothing.
@@ -28,6 +35,7 @@ class _Workspace(threading.local):
 
     def __init__(self) -> None:
         self.pixels = np.empty(_BUFFER_BYTES, np.uint8).data
+        self.stream = np.empty(_BUFFER_BYTES, np.uint8).data
         self.decode: Callable[..., Pixels] | None = None
 
 
@@ -83,26 +91,37 @@ def decode(data: bytes, header: Header, layout: str, *, borrow: bool = False) ->
 def _shrink(plan: Plan) -> int:
     """How many times smaller libjpeg should decode: 1, 2, 4 or 8."""
     box = plan[0]
-    spare = min(box.width // box.resized_width, box.height // box.resized_height) // _LEAST_REDUCTION
-    if spare < 2 or not plan[4] or box.width < 8:
+    reduction = min(box.width // box.resized_width, box.height // box.resized_height)
+    if reduction < _HALF_FROM or not plan[4] or min(box.width, box.height) < _LEAST_SHRUNK_SIDE:
         return 1
-    return 8 if spare >= 8 else 4 if spare >= 4 else 2
+    return 8 if reduction >= _EIGHTH_FROM else 4 if reduction >= _QUARTER_FROM else 2
+
+
+def _decode_part(data: bytes, plan: Plan, shrink: int) -> tuple[Pixels, int, int]:
+    """Borrowed RGB pixels that cover the plan's box, and the stored (left, top) at which they start."""
+    stream: bytes | memoryview = data
+    needed = 4 * (len(data) + 4096)
+    room = _workspace.stream if needed <= _BUFFER_BYTES else np.empty(needed, np.uint8).data
+    cut = _jpeg_cut.cut(data, _resample.footprint(plan, shrink), shrink, _MOST_KEPT, _CHECK_BELOW, room)
+    if cut is not None:
+        length, left, top, width, height = cut
+        stream = room[:length]
+    else:
+        left = top = 0
+        width, height = (plan[2], plan[1]) if plan[3] >= 5 else (plan[1], plan[2])
+    width, height = -(-width // shrink), -(-height // shrink)
+    buffer = _workspace.pixels if width * height * 3 <= _BUFFER_BYTES else None
+    return _turbo()(stream, "RGB", False, False, height, width, 1, buffer), left, top
 
 
 def decode_resized(data: bytes, header: Header, plan: Plan, out: Pixels, limits: Limits) -> None:
     """Fill `out` with the plan's box."""
-    width, height, orientation, components, _ = header
-    if components == 4:
+    if header[3] == 4:
         decode(data, header, "CMYK", borrow=True)
     else:
-        if orientation >= 5:
-            width, height = height, width
         shrink = _shrink(plan)
-        left, top, stream = 0, 0, data
-        width, height = -(-width // shrink), -(-height // shrink)
-        buffer = _workspace.pixels if width * height * 3 <= _BUFFER_BYTES else None
         try:
-            pixels = _turbo()(stream, "RGB", False, False, height, width, 1, buffer)
+            pixels, left, top = _decode_part(data, plan, shrink)
         except ValueError as error:
             _refuse_damage(data, error)
         else:

@@ -98,7 +98,7 @@ def tensor(mode: str | None = "RGB") -> Decoder:
 
     Args:
         mode: "RGB", "RGBA", "L" (grey), or None for the file's own channels. Use None for masks and
-            depth maps: a palette image then gives its indices.
+            depth maps: a palette image then gives its indices, and a bilevel one 0 and 1.
     """
     return ImageTensor(_checked(mode))
 
