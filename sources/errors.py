@@ -28,7 +28,9 @@ class StaleIndexError(ShardlineError):
 
 
 class ReadError(DataError, OSError):
-    """Bytes could not be read, even after retries."""
+    """Bytes could not be read, even after retries. `status` is the HTTP status, if there was one."""
+
+    status: int | None = None
 
 
 class NotFoundError(ReadError, FileNotFoundError):

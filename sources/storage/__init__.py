@@ -1,6 +1,6 @@
 """Bytes by URL: local files, HTTP, S3, the Hugging Face Hub, any fsspec filesystem, and commands."""
 
-from shardline.sources.storage.backend import Stat
+from shardline.sources.storage.backends.base import Stat
 from shardline.sources.storage.patterns import Urls
 from shardline.sources.storage.pending import PendingFile
 from shardline.sources.storage.settings import Cache, Transport

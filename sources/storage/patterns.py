@@ -14,7 +14,7 @@ import braceexpand
 
 from shardline.sources.errors import NotFoundError, UsageError
 from shardline.sources.limits import Limits
-from shardline.sources.storage.backend import Entry
+from shardline.sources.storage.backends.base import Entry
 from shardline.sources.storage.urls import WEB, is_command, join, local_path, redact, scheme, split_query
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"

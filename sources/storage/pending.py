@@ -26,8 +26,8 @@ class PendingFile:
     One that is dropped without a commit is discarded.
     """
 
-    def __init__(self, url: str, file: BinaryIO, path: str, publish: Callable[[], None]) -> None:
-        """Writes go to `file`, which lies at `path` until `publish` has given it its name."""
+    def __init__(self, url: str, file: BinaryIO, path: str | None, publish: Callable[[], None]) -> None:
+        """Writes go to `file`, which lies at `path`, if anywhere, until `publish` has given it its name."""
         self._name, self._file, self._publish = redact(url), file, publish
         self._clean = weakref.finalize(self, _remove, file, path, os.getpid())
         self._committed = False
@@ -74,9 +74,10 @@ class PendingFile:
             self.discard()
 
 
-def _remove(file: BinaryIO, path: str, owner: int) -> None:
+def _remove(file: BinaryIO, path: str | None, owner: int) -> None:
     if os.getpid() == owner:  # a forked child must leave its parent's file alone
         with suppress(OSError):
             file.close()
-        with suppress(OSError):
-            os.unlink(path)
+        if path is not None:
+            with suppress(OSError):
+                os.unlink(path)

@@ -1,101 +1,292 @@
 """The one door to bytes by URL."""
 
+from __future__ import annotations
+
+import io
 import os
+import tempfile
+import threading
+import time
+import weakref
 from collections import Counter
-from shardline.sources.errors import NotFoundError, ReadError
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, BinaryIO, cast
+
+from shardline.sources.errors import NotFoundError, UsageError
 from shardline.sources.limits import Limits
 from shardline.sources.storage import patterns
-from shardline.sources.storage.backend import Failure
-from shardline.sources.storage.local import FileBody, Local
-from shardline.sources.storage.streams import ByteStream, RangeFile
+from shardline.sources.storage.backends.base import Entry, Stat, read_only
+from shardline.sources.storage.backends.clients import Clients
+from shardline.sources.storage.cache.folder import CacheFolder
+from shardline.sources.storage.cache.reader import cached_reader
+from shardline.sources.storage.cancel import Cancel
+from shardline.sources.storage.fetcher import Fetcher
+from shardline.sources.storage.pending import PendingFile, exists_error
+from shardline.sources.storage.reader import Reader, Reading
+from shardline.sources.storage.session import Session
+from shardline.sources.storage.settings import Cache, Transport
+from shardline.sources.storage.streams import ByteStream, FetchedStream, LocalStream, RangeFile
 from shardline.sources.storage.urls import is_command, join, redact, scheme
 
-
-def _run(f, url, *args):
-    try:
-        return f(url, *args)
-    except Failure as e:
-        raise (NotFoundError if e.status == 404 else ReadError)(f"{redact(url)}: {e}") from None
+_DIRECT = 4 << 20  # `read` fetches up to so much on the caller's thread
 
 
-class _File(ByteStream):
-    def __init__(self, url, start, stop):
-        self._url, self._at, self._stop, self._body = url, start, stop, None
+class _Pool:
+    """The threads, budget and connections of one process."""
 
-    @property
-    def descriptor(self):
-        if self._body is None:
-            self._body = _run(FileBody, self._url, 0)
-            self.size = self._body.stat.size
-        return self._body.file.fileno()
+    def __init__(self, transport: Transport) -> None:
+        self.fetcher = Fetcher(transport.read_ahead, transport.connections)
+        self.clients = Clients(transport.connections)
+        self.users: weakref.WeakSet[_Live] = weakref.WeakSet()
+        self.lock = threading.Lock()
 
-    def readinto(self, buffer):
-        view = memoryview(buffer).cast("B")
-        n = os.preadv(
-            self.descriptor, [view if self._stop is None else view[: max(0, self._stop - self._at)]], self._at
-        )
-        self._at += n
-        return n
 
-    def skip(self, n):
-        self._at += n
+class _Group:
+    """What storages share. State is kept by process id, so that a forked child never touches its parent's."""
 
-    def close(self):
-        if self._body:
-            self._body.close()
-        super().close()
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self._pools: dict[int, _Pool] = {}
+
+    def pool(self) -> _Pool:
+        return self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self.transport))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Group, (self.transport,)
+
+
+class _Live:
+    """One storage in one process, from its first use until `close()`."""
+
+    def __init__(self, session: Session, pool: _Pool, cache: CacheFolder | None) -> None:
+        self.session, self.pool, self.cache = session, pool, cache
+        self.streams: weakref.WeakSet[ByteStream] = weakref.WeakSet()
+        self.calls: set[Cancel] = set()
+
+    def reader(self, url: str, start: int, stop: int | None) -> Reading:
+        if self.cache is None or is_command(url):
+            return Reader(self.session, url, start, stop)
+        return cached_reader(self.session, self.cache, url, start, stop)
+
+    @contextmanager
+    def calling(self) -> Iterator[Session]:
+        """I/O on the caller's thread, which `close()` on another thread interrupts."""
+        cancel = Cancel()
+        self.calls.add(cancel)
+        try:
+            with cancel:
+                yield self.session
+        finally:
+            self.calls.discard(cancel)
+
+    def close(self) -> None:
+        pool = self.pool
+        with pool.lock:
+            streams = list(self.streams)
+        pool.fetcher.close(stream.feed for stream in streams if isinstance(stream, FetchedStream))
+        for stream in streams:
+            stream.close()
+        for cancel in self.calls.copy():
+            cancel.set()
+        with pool.lock:
+            pool.users.discard(self)
+            if not pool.users:
+                pool.fetcher.stop()
+                pool.clients.close()
 
 
 class Storage:
-    def __init__(self, options=None, cache=None, transport=None, limits=Limits(), *, shared=None):
-        self.limits, self.counters = limits, Counter()
+    """Reads, lists and writes by URL, with retries, read-ahead and an optional cache.
 
-    def _entries(self, url):
-        return _run(Local().entries, url)
+    It does no I/O and starts no thread until it is used. It is thread-safe, pickles, and works after a
+    fork and after `close()`. Until `close()`, all reads of a URL see one version of the object, or raise.
 
-    def expand(self, urls, suffixes):
+    Args:
+        options: fsspec's `storage_options`.
+        cache: A `Cache`, or its folder.
+        transport: How remote bytes are fetched.
+        limits: Bounds on input.
+        shared: Another storage, whose read-ahead budget, threads and connections this one uses too.
+            Options, credentials, timeouts, cache and counters remain its own.
+
+    Attributes:
+        counters: "requests", "bytes" and "retries" count traffic with the storage itself. "cache_hits" and
+            "cache_misses" count runs of bytes, and "cache_bytes" is what the cache served.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        cache: Cache | str | os.PathLike[str] | None = None,
+        transport: Transport | None = None,
+        limits: Limits = Limits(),  # noqa: B008
+        *,
+        shared: Storage | None = None,
+    ) -> None:
+        if not isinstance(options, Mapping | None):
+            raise UsageError(f"storage_options is a dict, not {type(options).__name__}.")
+        if not isinstance(transport, Transport | None):
+            raise UsageError(f"transport is an sl.Transport(...), not {type(transport).__name__}.")
+        self.cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        self.transport, self.limits = transport or Transport(), limits
+        self.counters: Counter[str] = Counter()
+        self._options = dict(options or {})
+        self._group: _Group = shared._group if shared else _Group(self.transport)
+        self._made = time.time_ns()
+        self._lives: dict[int, _Live] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lives": {}, "counters": Counter()}
+
+    def _live(self) -> _Live:
+        process = os.getpid()
+        if live := self._lives.get(process):
+            return live
+        pool = self._group.pool()
+        session = Session(self._options, self.transport, self.counters, pool.clients)
+        cache = self.cache and CacheFolder(self.cache, self._made, session.warn_once)
+        with pool.lock:
+            live = self._lives.setdefault(process, _Live(session, pool, cache))
+            pool.users.add(live)
+        return live
+
+    def expand(self, urls: patterns.Urls, suffixes: tuple[str, ...]) -> list[str]:
+        """The URLs named by braces, globs, lists, "::" and folders (their files with these suffixes).
+
+        Lists and braces keep their order; globs and folders come in natural order, and must match something.
+        """
         return patterns.expand(urls, suffixes, self.limits, self._entries, self.exists)
 
-    def stat(self, url):
-        return _run(Local().stat, url)
+    def stat(self, url: str) -> Stat:
+        """The object's size and version now. `NotFoundError` means that it truly is not there."""
+        with self._live().calling() as session:
+            stat = session.stat(url)
+            session.versions.setdefault(url, stat)
+            return stat
 
-    def open(self, url, start=0, stop=None):
-        return _File(url, start, stop)
-
-    def read(self, url, start=0, stop=None):
-        with self.open(url, start, stop) as stream:
-            return stream.readall()
-
-    def has_room(self):
-        return True
-
-    def is_local(self, url):
-        return scheme(url) == "file"
-
-    def seekable(self, url):
-        return not is_command(url)
-
-    def listdir(self, url):
-        return [join(url, n) for n in sorted((e.name for e in self._entries(url)), key=patterns.natural)]
-
-    def walk(self, url):
-        for name, is_folder in sorted(self._entries(url), key=lambda e: patterns.natural(e.name)):
-            yield from self.walk(join(url, name)) if is_folder else [join(url, name)]
-
-    def exists(self, url):
+    def exists(self, url: str) -> bool:
+        """Whether the object is there. If that cannot be found out, it raises."""
         try:
-            return bool(self.stat(url))
+            with self._live().calling() as session:
+                session.stat(url)
         except NotFoundError:
             return False
+        return True
 
-    def remove(self, url):
-        _run(Local().remove, url)
+    def read(self, url: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The bytes `[start, stop)`: fewer only where the object ends."""
+        if stop is None or stop - start > _DIRECT:
+            with self.open(url, start, stop) as stream:
+                return stream.readall()
+        _check_range(url, start)
+        live, view, filled = self._live(), memoryview(bytearray(max(0, stop - start))), 0
+        new_reader = partial(Reader, live.session) if self._direct(url) else live.reader
+        with live.calling(), closing(new_reader(url, start, stop)) as reader:
+            while count := reader.readinto(view[filled:]):
+                filled += count
+        return bytes(view[:filled])
 
-    def create(self, url, overwrite=False):
-        return Local().create(url, overwrite)
+    def open(self, url: str, start: int = 0, stop: int | None = None) -> ByteStream:
+        """A stream of `[start, stop)`. A remote one starts to read ahead; errors come when it is read."""
+        _check_range(url, start)
+        live = self._live()
+        stream: ByteStream
+        if self._direct(url):
+            stream = LocalStream(live.session, url, start, stop)
+        else:
+            # Standard input can be read only once, so a stream that is merely opened must leave it alone.
+            feed = live.pool.fetcher.open(partial(live.reader, url), start, stop, eager=url != "-")
+            stream = FetchedStream(live.pool.fetcher, feed)
+        with live.pool.lock:
+            live.streams.add(stream)
+        return stream
 
-    def file(self, url):
-        return RangeFile(self, url)
+    def _direct(self, url: str) -> bool:
+        return self.is_local(url) and not (self.cache and self.cache.local)
 
-    def close(self):
-        pass
+    def file(self, url: str) -> BinaryIO:
+        """A seekable, read-only file."""
+        return cast(BinaryIO, RangeFile(self, url))
+
+    def has_room(self) -> bool:
+        """Whether the read-ahead budget has room for another stream, beyond what the open ones want."""
+        return self._live().pool.fetcher.has_room()
+
+    def is_local(self, url: str) -> bool:
+        """Whether `url` is a path on this machine."""
+        return scheme(url) == "file"
+
+    def seekable(self, url: str) -> bool:
+        """False for a `pipe:` command and for standard input."""
+        return not is_command(url)
+
+    def _entries(self, url: str) -> list[Entry]:
+        with self._live().calling() as session:
+            entries = session.call(url, lambda backend, fresh: backend.entries(fresh))
+        plain = {entry for entry in entries if entry.name not in ("", ".", "..") and "/" not in entry.name}
+        return sorted(plain, key=lambda entry: (patterns.natural(entry.name), entry.is_folder))
+
+    def listdir(self, url: str) -> list[str]:
+        """The URLs of a folder's files and folders, in natural order. A missing folder raises."""
+        return [join(url, entry.name) for entry in self._entries(url)]
+
+    def walk(self, url: str) -> Iterator[str]:
+        """The URLs of all files below a folder, in natural order."""
+        for name, is_folder in self._entries(url):
+            if is_folder:
+                yield from self.walk(join(url, name))
+            else:
+                yield join(url, name)
+
+    def remove(self, url: str) -> None:
+        """Delete an object. `NotFoundError` if there is none."""
+        with self._live().calling() as session:
+            session.call(url, lambda backend, fresh: backend.remove(fresh))
+            session.versions.pop(url, None)
+
+    def create(self, url: str, overwrite: bool = False) -> PendingFile:
+        """A file that appears under `url`, whole, on commit. Missing folders are made.
+
+        Unless `overwrite`, a file that exists now or by then raises an error that is both a
+        `FileExistsError` and a `UsageError`.
+        """
+        session = self._live().session
+        if self.is_local(url):
+            file, path, publish = session.local.create(url, overwrite)
+        else:
+            if not session.backend(url).writable:
+                raise read_only(url)
+            if not overwrite and self.exists(url):
+                raise exists_error(url)
+            file, path = cast(io.FileIO, tempfile.TemporaryFile(buffering=0)), None  # noqa: SIM115
+            publish = partial(self._upload, url, file, overwrite)
+
+        def commit() -> None:
+            publish()
+            self._live().session.versions.pop(url, None)
+
+        return PendingFile(url, file, path, commit)
+
+    def _upload(self, url: str, file: BinaryIO, overwrite: bool) -> None:
+        with self._live().calling() as session:
+            session.backend(url).upload(
+                url, file, overwrite, lambda step: session.call(url, lambda *_: step())
+            )
+
+    def close(self) -> None:
+        """End this storage's streams and forget versions. The last of those that share also ends the threads."""
+        if live := self._lives.pop(os.getpid(), None):
+            live.close()
+
+    def __enter__(self) -> Storage:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _check_range(url: str, start: int) -> None:
+    if start < 0:
+        raise UsageError(f"{redact(url)} has no byte {start}. Offsets count from the start of the object.")

@@ -1,11 +1,17 @@
-"""The stream that readers get, and a seekable file over ranged reads."""
+"""The streams that readers get, and a seekable file over ranged reads."""
 
 from __future__ import annotations
 
 import io
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from shardline.sources.errors import UsageError
+from shardline.sources.storage.backends.base import replaced
+from shardline.sources.storage.backends.local import FileBody, failure, stat_of
+from shardline.sources.storage.fetcher import Feed, Fetcher
+from shardline.sources.storage.session import Session
 
 if TYPE_CHECKING:
     from shardline.sources.storage.storage import Storage
@@ -38,9 +44,7 @@ class ByteStream(io.RawIOBase):
 
     def skip(self, n: int) -> None:
         """Pass over `n` bytes, without reading them where the storage can seek."""
-        buffer = memoryview(bytearray(min(n, _PIECE)))
-        while n > 0 and (count := self.readinto(buffer[:n])):
-            n -= count
+        raise NotImplementedError
 
     @property
     def descriptor(self) -> int | None:
@@ -60,6 +64,116 @@ class ByteStream(io.RawIOBase):
     def _check_open(self) -> None:
         if self.closed:
             raise UsageError("The stream is closed.")
+
+
+class LocalStream(ByteStream):
+    """A file of this machine, read on the caller's thread. The system reads ahead."""
+
+    def __init__(self, session: Session, url: str, start: int, stop: int | None) -> None:
+        self._session, self._url, self._position, self._stop = session, url, start, stop
+        self._body: FileBody | None = None
+        self._passed = 0  # of a named pipe, the bytes read
+
+    def _opened(self) -> FileBody:
+        self._check_open()
+        return self._body or self._session.call(self._url, lambda *_: self._open())
+
+    def _open(self) -> FileBody:
+        self._release()
+        body = self._body = FileBody(self._url, 0)
+        try:
+            self.size = self._session.pin(self._url, body.stat).size
+        except BaseException:
+            self._release()
+            raise
+        return body
+
+    @property
+    def descriptor(self) -> int | None:
+        body = self._opened()
+        return body.file.fileno() if body.ranged else None
+
+    def readinto(self, buffer: Any) -> int:
+        body, view = self._opened(), memoryview(buffer).cast("B")
+        if self._stop is not None:
+            view = view[: max(0, self._stop - self._position)]
+        try:
+            count = self._read(body, view) if view else 0
+        except OSError:  # a network mount may recover; anything else is raised with its place
+            count = self._session.call(self._url, lambda *_: self._read_again(view))
+        if body.ranged and stat_of(os.fstat(self._opened().file.fileno())) != body.stat:
+            raise replaced(self._url)
+        self._position += count
+        self._session.count("bytes", count)
+        return count
+
+    def _read(self, body: FileBody, view: memoryview) -> int:
+        if body.ranged:
+            return os.preadv(body.file.fileno(), [view], self._position)
+        while True:
+            behind = self._position - self._passed
+            count = body.file.readinto(view[: behind or len(view)]) or 0
+            self._passed += count
+            if not (behind and count):
+                return count
+
+    def _read_again(self, view: memoryview) -> int:
+        body = self._open() if self.size is not None else self._opened()
+        try:
+            return self._read(body, view)
+        except OSError as error:
+            raise failure(error) from None
+
+    def skip(self, n: int) -> None:
+        self._position += n
+
+    def _release(self) -> None:
+        body, self._body = self._body, None
+        if body is not None:
+            body.close()
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+
+class FetchedStream(ByteStream):
+    """Bytes that the fetcher's threads read ahead."""
+
+    def __init__(self, fetcher: Fetcher, feed: Feed) -> None:
+        self.feed, self._fetcher, self._process = feed, fetcher, os.getpid()
+
+    def _take(self, limit: int) -> memoryview:
+        self._check_open()
+        if os.getpid() != self._process:
+            raise UsageError("This stream was opened before a fork. Open it again in this process.")
+        piece = self._fetcher.take(self.feed, limit)
+        self.size = self.feed.size
+        return piece
+
+    def piece(self) -> memoryview:
+        return self._take(sys.maxsize)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        piece = self._take(len(view)) if view else view
+        view[: len(piece)] = piece
+        return len(piece)
+
+    def skip(self, n: int) -> None:
+        target = self.feed.position + n
+        while self.feed.position < target and not self._fetcher.jump(self.feed, target):
+            if not self._take(target - self.feed.position):
+                return
+
+    def close(self) -> None:
+        if not self.closed and os.getpid() == self._process:
+            self._fetcher.close([self.feed])
+        super().close()
+
+    def __del__(self) -> None:
+        if not self.closed and os.getpid() == self._process:
+            self._fetcher.abandon(self.feed)
 
 
 class RangeFile(io.RawIOBase):

@@ -23,11 +23,11 @@ def is_command(url: str) -> bool:
     return url == "-" or url.startswith("pipe:")
 
 
-def refuse_command(name: str, origin: str) -> str:
-    """Return `name`, which was read from the manifest or listing `origin`, unless it names a command."""
+def refuse_command(name: str, source: str) -> str:
+    """Return `name`, which was read from the manifest or listing `source`, unless it names a command."""
     if is_command(name.strip()):
         raise DataError(
-            f"{redact(origin)} lists {redact(name.strip())!r}, which names a command or standard input. "
+            f"{redact(source)} lists {redact(name.strip())!r}, which names a command or standard input. "
             "Data is never run: if you trust it, pass it as a URL yourself."
         )
     return name
@@ -52,6 +52,12 @@ def local_path(url: str) -> str:
         if "%" in url and not os.path.lexists(url):  # Path.as_uri() quotes; fsspec does not
             url = unquote(url)
     return os.path.expanduser(url)
+
+
+def origin(url: str) -> str:
+    """The protocol and the host or bucket."""
+    match = re.match(r"[^/]*//[^/?#]*", url)
+    return match[0] if match else ""
 
 
 def split_query(url: str) -> tuple[str, str]:

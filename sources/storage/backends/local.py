@@ -7,11 +7,11 @@ import io
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from shardline.sources.storage.backend import Backend, Body, Entry, Failure, Stat
-from shardline.sources.storage.pending import PendingFile, exists_error
+from shardline.sources.storage.backends.base import Backend, Body, Entry, Failure, Stat
+from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.urls import local_path
 
 _PASSING = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ECONNRESET}  # network mounts
@@ -46,7 +46,8 @@ class FileBody(Body):
             self.file = io.FileIO(local_path(url))
             self.stat = stat_of(os.fstat(self.file.fileno()))
             self.ranged = self.stat.size is not None
-            if start and self.ranged:
+            if self.stat.size is not None:
+                self.length = max(0, self.stat.size - start)
                 self.file.seek(start)
 
     def readinto(self, buffer: memoryview) -> int:
@@ -75,7 +76,8 @@ class Local(Backend):
         with _translated():
             os.unlink(local_path(url))
 
-    def create(self, url: str, overwrite: bool) -> PendingFile:
+    def create(self, url: str, overwrite: bool) -> tuple[io.FileIO, str, Callable[[], None]]:
+        """A hidden file beside `url`, its path, and the function that gives it its name."""
         path = os.path.abspath(local_path(url))
         if not overwrite and os.path.lexists(path):
             raise exists_error(url)
@@ -92,7 +94,7 @@ class Local(Backend):
             elif not _name_if_free(temporary, path):
                 raise exists_error(url)
 
-        return PendingFile(url, file, temporary, publish)
+        return file, temporary, publish
 
 
 def _name_if_free(temporary: str, path: str) -> bool:

@@ -1,0 +1,135 @@
+"""What an HTTP answer says, and its body."""
+
+from __future__ import annotations
+
+import gzip
+import http.client
+import io
+import re
+import time
+import zlib
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, cast
+
+from shardline.sources.storage.backends.base import Body, Failure, Stat
+from shardline.sources.storage.backends.connections import FAULTS, Connection, Connections, describe
+from shardline.sources.storage.cancel import Interruptible
+
+_SMALL = 64 << 10  # an unwanted body up to this size is read, to keep the connection
+
+
+class Answer(Body):
+    """A response, whose body is read straight into the caller's buffer."""
+
+    def __init__(
+        self, pool: Connections, connection: Connection, response: http.client.HTTPResponse, url: str
+    ) -> None:
+        self.url, self.status, self.headers = url, response.status, response.headers
+        self.length, self.certain = response.length, bool(response.chunked)
+        self._pool, self._response = pool, response
+        self._connection: Connection | None = connection
+        self._left, self._begun = response.length, False
+        self._interrupt = connection.interrupt
+
+    @property
+    def version(self) -> str | None:
+        tag = self.headers.get("ETag", "").removeprefix("W/").strip('"')
+        return tag or self.headers.get("Last-Modified")
+
+    @property
+    def encoding(self) -> str:
+        encoding = self.headers.get("Content-Encoding", "").strip().lower()
+        return "" if encoding in ("identity", "none", "aws-chunked", "utf-8") else encoding
+
+    def failure(self) -> Failure:
+        """Close this answer, and return its status as a failure."""
+        self.dismiss()
+        phrase = http.client.responses.get(self.status, "")
+        return Failure(f"HTTP {self.status} {phrase}".strip(), status=self.status, wait=self._wait())
+
+    def _wait(self) -> float:
+        after = self.headers.get("Retry-After", "").strip()
+        if re.fullmatch(r"\d+(\.\d+)?", after):
+            return float(after)
+        with suppress(ValueError, OverflowError):
+            if date := parsedate_tz(after):
+                return max(0.0, mktime_tz(date) - time.time())
+        reset = re.search(r"\b(?:t|reset)=(\d+)", self.headers.get("RateLimit", ""))
+        return float(reset[1]) if reset and self.status == 429 else 0.0
+
+    def readinto(self, buffer: memoryview) -> int:
+        if self._left == 0:
+            return 0
+        try:
+            with Interruptible(self._interrupt):
+                count = self._read(buffer)
+        except FAULTS as error:
+            raise Failure(describe(error), transient=True) from None
+        if self._left is not None:
+            if not count:
+                raise Failure("the answer was cut short", transient=True)
+            self._left -= count
+        return count
+
+    def _read(self, buffer: memoryview) -> int:
+        if self._response.chunked:
+            data = self._response.read1(len(buffer))
+            buffer[: len(data)] = data
+            return len(data)
+        # HTTPResponse.readinto loops, and forgets what it had received when a fault ends the loop.
+        file = self._response.fp
+        if not self._begun:
+            self._begun, buffer = True, buffer[: len(file.peek(1))]
+        return file.readinto1(buffer[: self._left]) if buffer else 0
+
+    def dismiss(self) -> None:
+        try:
+            if self._left and self._left <= _SMALL:
+                buffer = memoryview(bytearray(self._left))
+                with suppress(Failure):
+                    while self.readinto(buffer):
+                        pass
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            whole = self._left == 0 or (bool(self._response.chunked) and self._response.isclosed())
+            self._pool.release(connection, self._response, whole)
+
+
+class Gunzipped(Body):
+    """An answer with `Content-Encoding: gzip`, as the bytes that it stands for."""
+
+    ranged = False
+
+    def __init__(self, answer: Answer) -> None:
+        self.stat, self._answer = Stat(None, answer.version), answer
+        self._file = gzip.GzipFile(fileobj=cast(io.BytesIO, self), mode="rb")
+        self._received = False
+
+    def read(self, size: int) -> Any:
+        """The encoded bytes, for `gzip`, which takes a short read of its magic number for damage."""
+        buffer, filled = memoryview(bytearray(size)), 0
+        while filled < min(size, 2) and (count := self._answer.readinto(buffer[filled:])):
+            filled += count
+        if filled < 2 and not self._received:
+            raise EOFError
+        self._received = True
+        return bytes(buffer[:filled])
+
+    def readinto(self, buffer: memoryview) -> int:
+        try:
+            return self._file.readinto1(buffer)
+        except EOFError:
+            raise Failure("the answer was cut short", transient=True) from None
+        except (gzip.BadGzipFile, zlib.error):
+            raise Failure(
+                "the server says Content-Encoding: gzip, but the bytes are not sound gzip"
+            ) from None
+
+    def close(self) -> None:
+        self._file.close()
+        self._answer.close()

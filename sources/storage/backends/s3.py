@@ -1,0 +1,205 @@
+"""S3, with s3fs's client and credentials, but without its retries, listing cache and buffered files."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, BinaryIO, TypeVar
+
+from fsspec.asyn import get_loop
+from fsspec.utils import tokenize
+
+from shardline.sources.errors import UsageError
+from shardline.sources.extras import require
+from shardline.sources.storage.backends.base import Backend, Body, BytesBody, Entry, Failure, Stat, replaced
+from shardline.sources.storage.backends.clients import Clients
+from shardline.sources.storage.backends.filesystem import translated
+from shardline.sources.storage.cancel import Interruptible
+from shardline.sources.storage.pending import exists_error
+from shardline.sources.storage.settings import Transport
+from shardline.sources.storage.urls import redact
+
+T = TypeVar("T")
+_PART = 16 << 20
+_MOST_PARTS = 10_000
+_MARK = "shardline-write"
+
+
+def _wait(url: str, work: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, get_loop())
+    try:
+        with translated(url), Interruptible(future.cancel):
+            return future.result()
+    finally:
+        future.cancel()
+
+
+def _close(filesystem: Any) -> None:
+    if creator := getattr(filesystem, "_s3creator", None):
+        with suppress(Exception):
+            asyncio.run_coroutine_threadsafe(creator.__aexit__(None, None, None), get_loop()).result(2)
+
+
+def _version(answer: Mapping[str, Any]) -> str | None:
+    return str(answer.get("ETag", "")).strip('"') or None
+
+
+class _Object(Body):
+    def __init__(self, url: str, answer: Mapping[str, Any]) -> None:
+        self._url, self._stream, self.length = url, answer["Body"], answer["ContentLength"]
+        self.ranged = "ContentRange" in answer
+        size = int(answer["ContentRange"].rpartition("/")[2]) if self.ranged else self.length
+        self.stat, self._left = Stat(size, _version(answer)), int(answer["ContentLength"])
+        self._error: Exception | None = None
+
+    def readinto(self, buffer: memoryview) -> int:
+        return _wait(self._url, self._fill(buffer[: self._left])) if self._left else 0
+
+    async def _fill(self, buffer: memoryview) -> int:
+        filled = 0
+        try:
+            while not self._error and filled < len(buffer):
+                data = await self._stream.read(len(buffer) - filled)
+                if not data:
+                    break
+                buffer[filled : filled + len(data)] = data
+                filled += len(data)
+        except Exception as error:  # raised by the next read, so that what arrived is kept
+            self._error = error
+        if self._error and not filled:
+            raise self._error
+        self._left -= filled
+        return filled
+
+    def close(self) -> None:
+        if self._left:
+            get_loop().call_soon_threadsafe(self._stream.close)
+
+
+class S3(Backend):
+    writable = True
+
+    def __init__(self, options: Mapping[str, Any], transport: Transport, clients: Clients) -> None:
+        config = {
+            "max_pool_connections": 2 * clients.width + 16,
+            "connect_timeout": transport.timeout,
+            "read_timeout": transport.timeout,
+            **(options.get("config_kwargs") or {}),
+            "retries": {"total_max_attempts": 1},
+        }
+        self._options = {**options, "config_kwargs": config, "use_listings_cache": False}
+        self._clients, self._key = clients, f"s3 {tokenize(self._options)}"
+
+    def _make(self) -> Any:
+        filesystem = require("s3fs", "s3").S3FileSystem(**{**self._options, "skip_instance_cache": True})
+        filesystem.retries = 1
+        return filesystem
+
+    def _call(self, url: str, method: str, *, keyed: bool = True, **arguments: Any) -> Any:
+        filesystem = self._clients.filesystem(self._key, self._make, _close)
+        bucket, _, key = url.partition("://")[2].partition("/")
+        key, _, version = key.partition("?versionId=")
+        if "@" in bucket or not bucket:
+            raise UsageError(f"{redact(url)} should read s3://BUCKET/KEY, with keys in storage_options.")
+        if keyed:
+            if not key:
+                raise Failure("it is a bucket, not an object", status=404)
+            arguments |= {"Key": key} | ({"VersionId": version} if version else {})
+        if method != "abort_multipart_upload":
+            arguments |= filesystem.req_kw
+        return _wait(url, filesystem._call_s3(method, Bucket=bucket, **arguments))
+
+    def stat(self, url: str) -> Stat:
+        try:
+            answer = self._call(url, "head_object")
+        except Failure as failure:
+            if failure.status == 400:  # an answer to HEAD has no body to say that the token has expired
+                raise Failure(str(failure), status=403) from None
+            raise
+        return Stat(answer["ContentLength"], _version(answer))
+
+    def get(self, url: str, start: int, stop: int | None, version: str | None) -> Body:
+        pinned = {"IfMatch": f'"{version}"'} if version else {}
+        span = f"bytes={start}-{'' if stop is None else stop - 1}"
+        try:
+            return _Object(url, self._call(url, "get_object", keyed=True, Range=span, **pinned))
+        except Failure as failure:
+            if failure.status == 412:
+                raise replaced(url) from None
+            if failure.status == 416:
+                return BytesBody(self.stat(url))
+            raise
+
+    def entries(self, url: str) -> list[Entry]:
+        prefix = url.partition("://")[2].partition("/")[2].rstrip("/")
+        query = {"Prefix": prefix and prefix + "/", "Delimiter": "/"}
+        skip, entries = len(query["Prefix"]), []
+        while True:
+            page = self._call(url, "list_objects_v2", keyed=False, **query)
+            entries += [Entry(item["Key"][skip:], False) for item in page.get("Contents", [])]
+            entries += [Entry(item["Prefix"][skip:-1], True) for item in page.get("CommonPrefixes", [])]
+            if not page.get("IsTruncated"):
+                break
+            query["ContinuationToken"] = page["NextContinuationToken"]
+        if prefix and not entries:
+            raise Failure("no object has this prefix", status=404)
+        return entries
+
+    def remove(self, url: str) -> None:
+        self.stat(url)
+        self._call(url, "delete_object")
+
+    def upload(
+        self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        size, mark = os.fstat(file.fileno()).st_size, secrets.token_hex(8)
+        publish = partial(self._publish, url, mark, overwrite)
+        if size <= _PART:
+            body = os.pread(file.fileno(), size, 0)
+            retry(partial(publish, "put_object", Body=body, Metadata={_MARK: mark}))
+            return
+        call = partial(self._call, url)
+        upload = retry(partial(call, "create_multipart_upload", Metadata={_MARK: mark}))["UploadId"]
+        step, parts = max(_PART, -(-size // _MOST_PARTS)), []
+        try:
+            for number, start in enumerate(range(0, size, step), 1):
+                body = os.pread(file.fileno(), step, start)
+                sent = retry(partial(call, "upload_part", UploadId=upload, PartNumber=number, Body=body))
+                parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+            retry(
+                partial(
+                    publish, "complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts}
+                )
+            )
+        except BaseException:
+            with suppress(Exception):
+                call("abort_multipart_upload", UploadId=upload)
+            raise
+
+    def _publish(self, url: str, mark: str, overwrite: bool, method: str, **arguments: Any) -> None:
+        try:
+            self._call(url, method, **arguments, **({} if overwrite else {"IfNoneMatch": "*"}))
+            return
+        except Failure as failure:
+            if failure.status == 409:  # another write to the key is in flight
+                raise Failure(str(failure), transient=True) from None
+            unconditional = failure.status == 501 or "IfNoneMatch" in str(failure)  # an old server or client
+            if not unconditional and failure.status not in (404, 412):
+                raise
+            try:
+                there = self._call(url, "head_object")
+            except Failure as missing:
+                if missing.status != 404 or not unconditional:
+                    raise (failure if missing.status == 404 else missing) from None
+                self._call(url, method, **arguments)
+                return
+            # The mark is ours if an earlier attempt arrived and only its answer was lost.
+            if {name.lower(): value for name, value in there.get("Metadata", {}).items()}.get(_MARK) != mark:
+                raise (failure if overwrite else exists_error(url)) from None
+
+    def renew(self, url: str, headers: Mapping[str, str]) -> None:
+        self._clients.retire(self._key)

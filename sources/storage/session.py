@@ -1,0 +1,108 @@
+"""What one `Storage` knows in one process until it is closed: backends, versions and credentials."""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.storage.backends.base import Backend, Failure, Stat, replaced
+from shardline.sources.storage.backends.clients import Clients
+from shardline.sources.storage.backends.local import Local
+from shardline.sources.storage.retry import Retries
+from shardline.sources.storage.settings import Transport
+from shardline.sources.storage.urls import is_command, origin, scheme
+
+T = TypeVar("T")
+
+
+class Session:
+    def __init__(
+        self, options: Mapping[str, Any], transport: Transport, counters: Counter[str], clients: Clients
+    ) -> None:
+        self.transport, self.local = transport, Local()
+        self.versions: dict[str, Stat] = {}
+        self._options, self._counters, self._clients = options, counters, clients
+        self._backends: dict[str, Backend] = {"file": self.local}
+        self._fresh_urls: dict[str, str] = {}
+        self._renewed: dict[str, float] = {}
+        self._answered: set[str] = set()
+        self._warned: set[str] = set()
+        self._counting, self._renewing = threading.RLock(), threading.RLock()
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._counting:
+            self._counters[name] += amount
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+    def backend(self, url: str) -> Backend:
+        kind = scheme(url)
+        if kind not in self._backends:
+            self._backends.setdefault(kind, self._clients.backend(kind, self._options, self.transport))
+        return self._backends[kind]
+
+    def attempt(self, url: str, action: Callable[[Backend, str], T]) -> T:
+        """Call `action` once, with the backend and the URL as last refreshed."""
+        self.count("requests")
+        fresh = self._fresh_urls.get(url, url)
+        result = action(self.backend(fresh), fresh)
+        self._answered.add(origin(url))
+        return result
+
+    def retries(self, url: str) -> Retries:
+        return Retries(url, self.transport.deadline, partial(self._renew, url))
+
+    def recover(self, url: str, retries: Retries, failure: Failure, began: float, at: int = 0) -> None:
+        """Wait until the next attempt is due, or raise."""
+        if failure.status is not None:
+            self._answered.add(origin(url))
+        retries.failed(failure, began, known_host=origin(url) in self._answered, at=at)
+        self.count("retries")
+
+    def call(self, url: str, action: Callable[[Backend, str], T]) -> T:
+        """`attempt`, until it succeeds or the policy gives up."""
+        retries = self.retries(url)
+        while True:
+            began = time.monotonic()
+            try:
+                return self.attempt(url, action)
+            except Failure as failure:
+                self.recover(url, retries, failure, began)
+
+    def stat(self, url: str) -> Stat:
+        return self.call(url, lambda backend, fresh: backend.stat(fresh))
+
+    def pin(self, url: str, seen: Stat) -> Stat:
+        """Check an answer against the earlier ones for `url`, and return all that is known."""
+        known = self.versions.setdefault(url, seen)
+        if known != seen:
+            if any(a is not None and b is not None and a != b for a, b in zip(known, seen)):
+                raise replaced(url)
+            size = seen.size if known.size is None else known.size
+            known = self.versions[url] = Stat(size, known.version or seen.version)
+        return known
+
+    def _renew(self, url: str, began: float) -> None:
+        with self._renewing:
+            if max(self._renewed.get(url, 0.0), self._renewed.get(origin(url), 0.0)) > began:
+                return  # a request that failed at the same time has done it
+            refresh = self.transport.refresh
+            fresh = refresh(url) if refresh else None
+            if isinstance(fresh, str) and not is_command(fresh):
+                self._fresh_urls[url] = fresh
+                self._renewed[url] = time.monotonic()
+            elif fresh is None or isinstance(fresh, Mapping):
+                current = self._fresh_urls.get(url, url)
+                self.backend(current).renew(current, fresh or {})
+                self._renewed[url if refresh and fresh is None else origin(url)] = time.monotonic()
+            else:
+                raise UsageError("Transport(refresh=...) must return a URL, a dict of headers, or None.")
