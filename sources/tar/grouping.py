@@ -1,0 +1,132 @@
+"""Check that members group into sound samples, and name the cause where they do not."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from shardline.sources.errors import DataError, LimitError, ShardlineWarning
+from shardline.sources.tar.options import TarOptions
+
+Shape = tuple[str, ...]  # a sample's fields, in the shard's order
+
+_DOTS = (
+    "A key ends at the first dot of the base name, so dots in names merge samples. "
+    "Rename the files, or pass key= with a rule of your own."
+)
+_REMEMBERED = 4096
+
+
+def unsorted(name: str, offset: int, key: str, before: Shape, now: Shape) -> DataError:
+    return DataError(
+        f"{name}, offset {offset:,}: the members of sample {key!r} are apart ({before[0]!r}, later {now[0]!r}) "
+        "because the files were packed unsorted. Every sample of this shard may lack fields. "
+        "Run `shardline reshard --regroup`, or pack the files again with `tar --sort=name`."
+    )
+
+
+class Shapes:
+    """Judges each combination of fields once."""
+
+    def __init__(self, name: str, options: TarOptions) -> None:
+        self._name, self._options = name, options
+        self._sound: set[Shape] = set()
+        self._warned = options.key is not None
+
+    def all_sound(self, keys: list[str], shapes: list[Shape]) -> bool:
+        new = set(shapes) - self._sound
+        return not (new and any(self.fault(key, shape, 0) for shape, key in dict(zip(shapes, keys)).items()))
+
+    def fault(self, key: str, shape: Shape, offset: int) -> DataError | None:
+        if shape in self._sound:
+            return None
+        if len(shape) > self._options.limits.members_per_sample:
+            return self.crowded(key, len(shape), offset)
+        if len({*shape, "__key__", "__url__"}) < len(shape) + 2:
+            return self.twice(key, Counter([*shape, "__key__", "__url__"]).most_common(1)[0][0], offset)
+        if len(self._sound) > 1024:
+            self._sound.clear()
+        self._sound.add(shape)
+        self.warn_if_merged(key, shape)
+        return None
+
+    def twice(self, key: str, field: str, offset: int) -> DataError:
+        return DataError(
+            f"{self._name}, offset {offset:,}: sample {key!r} has the field {field!r} twice. "
+            "Pack each name once; extensions that differ only in case count as one."
+        )
+
+    def crowded(self, key: str, count: int, offset: int) -> DataError | None:
+        try:
+            what = f"{self._name}, offset {offset:,}: the members of sample {key!r}"
+            self._options.limits.check("members_per_sample", count, what)
+        except LimitError as error:
+            return LimitError(f"{error} {_DOTS}")
+        return None
+
+    def warn_if_merged(self, key: str, shape: Shape, alone: bool = False) -> None:
+        """Warn if the fields look like numbered files. Frames of a clip may too, so it is no error."""
+        if self._warned or len(shape) < 2:
+            return
+        parts = [field.removesuffix(".gz").rpartition(".") for field in shape]
+        stems = {stem for stem, _, _ in parts}
+        if len(stems) < 2 or "" in stems:
+            return
+        numbered = all(any(map(str.isdigit, stem)) for stem in stems)
+        if alone or (numbered and (len(stems) > 100 or len(shape) >= 2 * len(stems))):
+            self._warned = True
+            warnings.warn(
+                f"{self._name}: {len(shape):,} files make the one sample {key!r}, with the fields "
+                f"{shape[0]!r} to {shape[-1]!r}. {_DOTS} If this is intended, pass key=split_name.",
+                ShardlineWarning,
+                stacklevel=2,
+            )
+
+
+class Keys:
+    """Notices a key that comes back.
+
+    If `bounded`, it remembers a shard's first keys and its latest. Unsorted packing brings back nearly
+    every key, so it is found whatever the shard's size. A lone repeat from far back may pass.
+    """
+
+    def __init__(self, bounded: bool) -> None:
+        self._most = _REMEMBERED if bounded else float("inf")
+        self._first: dict[str, Shape] = {}
+        self._older: dict[str, Shape] = {}
+        self._latest = self._first
+        self._other_archives: dict[str, Shape] = {}
+
+    def add_if_new(self, keys: list[str], shapes: list[Shape]) -> bool:
+        new = dict(zip(keys, shapes))
+        if len(new) < len(keys):
+            return False
+        for known in (self._first, self._older, self._latest, self._other_archives):
+            if known and not known.keys().isdisjoint(new.keys()):
+                return False
+        self._remember(new)
+        return True
+
+    def add(self, key: str, shape: Shape) -> Shape | None:
+        """Remember one key, and return the shape that it had before, if it may not come back."""
+        before = self._latest.get(key) or self._older.get(key) or self._first.get(key)
+        if before is None:
+            # Archives that were numbered apart and then concatenated share keys, and also fields.
+            before = self._other_archives.get(key)
+            before = before if before and set(before).isdisjoint(shape) else None
+            self._remember({key: shape})
+        return before
+
+    def next_archive(self) -> None:
+        if len(self._other_archives) > 4 * self._most:
+            self._other_archives = {}
+        for known in (self._first, self._older, self._latest):
+            self._other_archives.update(known)
+        self._first, self._older = {}, {}
+        self._latest = self._first
+
+    def _remember(self, new: dict[str, Any]) -> None:
+        self._latest.update(new)
+        if len(self._latest) >= self._most:
+            self._older, self._latest = {} if self._latest is self._first else self._latest, {}
