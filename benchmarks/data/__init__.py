@@ -1,0 +1,1 @@
+"""The photos and shards that the suites read."""

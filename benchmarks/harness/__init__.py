@@ -1,0 +1,1 @@
+"""Runs contenders in processes of their own, checks their output and reports."""
