@@ -1,0 +1,87 @@
+"""A file's content as a series of byte strings, for the formats that are scanned."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardline.sources.catalog import Catalog
+from shardline.sources.codecs.charset import SNIFF_BYTES
+from shardline.sources.compression import Decompressed
+from shardline.sources.formats.files import File, describe_files
+from shardline.sources.storage import Storage
+
+# Small enough for a run's objects to be still in the processor's cache when they are used.
+CHUNK_BYTES = 1 << 18
+_OVERSHOOT = 1 << 14
+
+
+class ScannedCatalog(Catalog):
+    """A catalog of files whose samples are found by reading them in order."""
+
+    def __init__(self, storage: Storage, files: Sequence[File], facts: dict[str, Any]) -> None:
+        self._storage, self._files, self._facts = storage, files, facts
+        self.names = [file.name for file in files]
+        self.resumable = all(storage.seekable(file.url) for file in files)
+        if all(file.size is not None for file in files):
+            self.nbytes = sum(file.size or 0 for file in files)
+
+    def describe(self) -> dict[str, Any]:
+        return {**self._facts, **describe_files(self._files), "parts": len(self.names)}
+
+
+class Content:
+    """Chunks of a file, asked for at once. Only a plain file takes a `start`; others are decompressed.
+
+    They go on to the end of the file, but little is fetched past `stop` until it is wanted.
+    """
+
+    def __init__(self, storage: Storage, file: File, start: int = 0, stop: int | None = None) -> None:
+        self._storage, self._file, self._position = storage, file, start
+        self._stream: Any
+        if file.plain:
+            self._open(None if stop is None else max(0, stop - start) + _OVERSHOOT)
+        else:
+            self._stream = Decompressed(storage.open(file.url), file.name)
+
+    def _open(self, length: int | None) -> None:
+        size = self._file.size or 0
+        self._stop = size if length is None else min(size, self._position + length)
+        self._stream = self._storage.open(self._file.url, self._position, max(self._position, self._stop))
+
+    def __iter__(self) -> Iterator[bytes]:
+        more = _OVERSHOOT
+        while True:
+            while piece := self._stream.piece():
+                if self._file.plain:
+                    self._file.check_size(self._stream.size)
+                self._position += len(piece)
+                for start in range(0, len(piece), CHUNK_BYTES):
+                    yield bytes(piece[start : start + CHUNK_BYTES])
+            self._stream.close()
+            if not self._file.plain or self._position >= (self._file.size or 0):
+                return
+            if self._position < self._stop:
+                self._file.check_size(self._position)
+            more *= 4
+            self._open(more)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first bytes, however the chunks happen to be cut, and all the chunks again."""
+    head = b""
+    while len(head) < SNIFF_BYTES and (chunk := next(chunks, b"")):
+        head += chunk
+    return head[:SNIFF_BYTES], itertools.chain([head], chunks)
+
+
+def skip(chunks: Iterator[bytes], count: int) -> Iterator[bytes]:
+    """The chunks without their first `count` bytes."""
+    for chunk in chunks:
+        if count < len(chunk):
+            yield chunk[count:]
+        count = max(0, count - len(chunk))

@@ -1,0 +1,99 @@
+"""What a line stands for: its text, or the JSON value in it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardline.sources.codecs.text import JSON_REFUSALS, parse_json, parse_strict_json
+from shardline.sources.errors import DataError
+from shardline.sources.formats.files import impostor
+from shardline.sources.formats.newlines import Charset, Lines
+
+BLANK = object()
+"""The value of a line that is not a sample."""
+
+_REMEDY = "JSON Lines has one value on each line. Convert it, for example with: jq -c "
+_ARRAY = f"one JSON array, not JSON Lines. {_REMEDY}'.[]'"
+_PRETTY = f"pretty-printed JSON, not JSON Lines. {_REMEDY}."
+
+
+@dataclass(frozen=True)
+class TextValues:
+    """Lines as strings, without their endings."""
+
+    keep_blank: bool = False
+
+    def parse_all(self, lines: list[bytes], encoding: str) -> list[Any] | None:
+        """A value for each line, with no Python call for each; None if some line needs `parse`."""
+        try:
+            text = b"".join(lines).decode(encoding)
+        except UnicodeError:
+            return None
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        values = text.split("\n")
+        if not values[-1]:
+            values.pop()
+        if len(values) != len(lines) or "\ufeff" in text:
+            return None
+        return values if self.keep_blank or (all(values) and not any(map(str.isspace, values))) else None
+
+    def parse(self, line: bytes, encoding: str) -> Any:
+        """One line's value or `BLANK`, or a `DataError` raised with the cause."""
+        try:
+            # Files that were joined with `cat` keep their byte order marks.
+            text = line.decode(encoding).rstrip("\r\n").removeprefix("\ufeff")
+        except UnicodeError:
+            raise DataError(
+                f"The text is not {encoding.upper()}: {line[:60]!r}. "
+                "Save the file as UTF-8, or name its encoding, such as encoding='cp1252'."
+            ) from None
+        return text if self.keep_blank or text.strip() else BLANK
+
+    def mistaken(self, head: bytes, charset: Charset) -> str | None:
+        """What the file that starts with `head` is, and the remedy, if it is not of this format."""
+        return impostor(head)
+
+    def vet(self, batches: Iterator[Lines], encoding: str) -> tuple[str | None, Iterator[Lines]]:
+        """The same as `mistaken` for what the head cannot show, and all of the file's `batches` again."""
+        return None, batches
+
+
+@dataclass(frozen=True)
+class JsonValues(TextValues):
+    """Lines as what `json.loads` gives."""
+
+    def parse_all(self, lines: list[bytes], encoding: str) -> list[Any] | None:
+        texts = lines if encoding == "utf-8" else super().parse_all(lines, encoding)
+        try:
+            return None if texts is None else list(map(parse_strict_json, texts))
+        except JSON_REFUSALS:
+            return None
+
+    def parse(self, line: bytes, encoding: str) -> Any:
+        text = super().parse(line, encoding)
+        return BLANK if text is BLANK else parse_json(text)
+
+    def mistaken(self, head: bytes, charset: Charset) -> str | None:
+        text = head[charset.mark :].decode(charset.encoding, "replace").lstrip()
+        if re.match(r"\[\s*[\r\n]|\[.*[}\]],[ \t]*[\r\n]+\s*[{\[].*[}\]][,\]][ \t]*([\r\n]|$)", text):
+            return _ARRAY
+        if re.match(r'\{[ \t]*[\r\n]+\s*"|\{.*[,{\[][ \t]*[\r\n]+[ \t]+\S', text):
+            return _PRETTY
+        return impostor(head)
+
+    def vet(self, batches: Iterator[Lines], encoding: str) -> tuple[str | None, Iterator[Lines]]:
+        # What json.dump() makes of a list would pass for a dataset of one sample.
+        seen: list[Lines] = []
+        starts: list[str] = []
+        for batch in batches:
+            seen.append(batch)
+            texts = (line.decode(encoding, "replace").lstrip()[:64] for line in batch.lines)
+            starts += itertools.islice(filter(None, texts), 2)
+            if len(starts) > 1 or (starts and not re.match(r"\[\s*\{", starts[0])):
+                return None, itertools.chain(seen, batches)
+        return _ARRAY if starts else None, iter(seen)

@@ -1,0 +1,221 @@
+"""Text and JSON Lines, divided by byte range: a line belongs to the part in which it starts."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.formats.content import Content, ScannedCatalog, peek, skip
+from shardline.sources.formats.files import KEYS_PER_FILE, File, list_files, with_compressed
+from shardline.sources.formats.line_values import BLANK, JsonValues, TextValues
+from shardline.sources.formats.newlines import Charset, Lines, choose_charset, normal_encoding, split_lines
+from shardline.sources.limits import Limits
+from shardline.sources.storage import Storage, Urls
+
+# Checkpoints rest on these three.
+_PARTS, _SMALLEST_PART, _LARGEST_PART = 256, 1 << 16, 1 << 24
+# The most that is read, from a disk and from a network, only to give a bad line its number.
+_COUNT_LOCAL, _COUNT_REMOTE = 1 << 30, 1 << 26
+
+
+def open_lines(
+    storage: Storage,
+    urls: Urls,
+    *,
+    encoding: str | None = None,
+    keep_blank: bool = False,
+    part_bytes: int | None = None,
+    check_format: bool = True,
+    limits: Limits = Limits(),
+) -> Catalog:
+    """List text files, whose samples are their lines as strings, without endings.
+
+    LF, CRLF and a lone CR end a line, and nothing else does. A line that is not in the encoding is a
+    `DataError` among the values. It names the file, the byte offset and the line's number; far into a
+    very large file, the number counts from an offset that the message gives.
+
+    Args:
+        storage: Where the bytes come from.
+        urls: Of a folder, the files that end in .txt or .text, compressed or not.
+        encoding: For files without a byte order mark. None tells UTF-8 from UTF-16.
+        keep_blank: Keep lines that are empty or only white space.
+        part_bytes: By default 1/256 of all the bytes, from 64 kB to 16 MB. A compressed file or a pipe is
+            one part.
+        check_format: Refuse a file that looks like something else, such as an HTML page or an LFS pointer.
+        limits: `member_bytes` bounds a line.
+    """
+    options = _Options(TextValues(keep_blank), normal_encoding(encoding), part_bytes, check_format, limits)
+    facts = {"format": "lines", "keep_blank": keep_blank}
+    return _LinesCatalog(storage, urls, with_compressed(".txt", ".text"), options, facts)
+
+
+def open_jsonl(
+    storage: Storage,
+    urls: Urls,
+    *,
+    encoding: str | None = None,
+    part_bytes: int | None = None,
+    check_format: bool = True,
+    limits: Limits = Limits(),
+) -> Catalog:
+    """List JSON Lines files, whose samples are what `json.loads` gives for each line that is not blank.
+
+    All is as in `open_lines`. A folder gives its .jsonl, .ndjson and .json files, compressed or not.
+    `check_format` also refuses pretty-printed JSON, and a file that is one array of objects.
+    """
+    options = _Options(JsonValues(), normal_encoding(encoding), part_bytes, check_format, limits)
+    suffixes = with_compressed(".jsonl", ".ndjson", ".json")
+    return _LinesCatalog(storage, urls, suffixes, options, {"format": "jsonl"})
+
+
+class _Options(NamedTuple):
+    values: TextValues
+    encoding: str | None
+    part_bytes: int | None
+    check_format: bool
+    limits: Limits
+
+    def inspect(self, file: File, head: bytes) -> tuple[File, Charset | None]:
+        """The file's charset if it can be divided. One that will be refused is refused once, whole."""
+        charset = choose_charset(head, self.encoding)
+        refused = self.check_format and self.values.mistaken(head, charset)
+        return file, charset if file.plain and not refused else None
+
+
+class _Part(NamedTuple):
+    file: File
+    charset: Charset | None = None  # None: the whole file is read from its start, which tells the charset
+    start: int = 0
+    stop: int = KEYS_PER_FILE
+
+
+class _LinesCatalog(ScannedCatalog):
+    """A cursor is the key that the next line would have."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        urls: Urls,
+        suffixes: tuple[str, ...],
+        options: _Options,
+        facts: dict[str, Any],
+    ) -> None:
+        if options.part_bytes is not None and options.part_bytes < 1:
+            raise UsageError(f"part_bytes must be 1 or more, not {options.part_bytes}.")
+        listed = list_files(storage, urls, suffixes, options.inspect)
+        total = sum(file.size or 0 for file, _ in listed)
+        step = options.part_bytes or min(max(total // _PARTS, _SMALLEST_PART), _LARGEST_PART)
+        super().__init__(storage, [file for file, _ in listed], facts | {"part_bytes": step})
+        self._options = options
+        self._parts: list[_Part] = []
+        for file, charset in listed:
+            if charset is None or not file.size:
+                self._parts.append(_Part(file))
+            else:
+                self._parts += [_Part(file, charset, at, at + step) for at in range(0, file.size, step)]
+        self.names = [part.file.name for part in self._parts]
+        self._counted: dict[str, dict[int, int]] = {}  # by URL and offset, the lines before that offset
+
+    def scan(self, part: int, cursor: int) -> Reading:
+        file, charset, start, stop = chosen = self._parts[part]
+        start = max(start, cursor - file.first_key)
+        if charset is None:
+            content, offset = Content(self._storage, file), 0
+        else:
+            # Only the character before `start` can tell whether a line starts there.
+            offset = max(charset.mark, (start - 1) // charset.unit * charset.unit)
+            content = Content(self._storage, file, offset, stop)
+        return Reading(self._runs(chosen._replace(start=start), iter(content), offset), content.close)
+
+    def _runs(self, part: _Part, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
+        file, charset, start, stop = part
+        if charset is None:
+            head, chunks = peek(chunks)
+            charset = choose_charset(head, self._options.encoding)
+            self._refuse(file, self._options.values.mistaken(head, charset))
+            chunks, offset = skip(chunks, charset.mark), charset.mark
+        batches = self._bounded(split_lines(chunks, offset, charset), part)
+        if start <= charset.mark < stop and self._options.check_format:
+            problem, batches = self._options.values.vet(batches, charset.encoding)
+            self._refuse(file, problem)
+        place = self._placer(file, charset, offset)
+        passed = 0
+        for lines, at, end, unfinished in batches:
+            if end > start:
+                keys = list(itertools.accumulate(map(len, lines), initial=file.first_key + at))
+                first, last = (bisect.bisect_left(keys, file.first_key + edge) for edge in (start, stop))
+                run = self._run(lines[first:last], keys[first : last + 1], charset, place, passed + first)
+                if run.values:
+                    yield run
+            passed += len(lines)
+            if end >= stop or (end < start and end + unfinished > stop + charset.unit):
+                return
+
+    def _bounded(self, batches: Iterator[Lines], part: _Part) -> Iterator[Lines]:
+        limits = self._options.limits
+        for batch in batches:
+            if batch.stop + batch.unfinished - batch.start > limits.member_bytes:
+                sizes = [*map(len, batch.lines), batch.unfinished]
+                for number, at in enumerate(itertools.accumulate(sizes[:-1], initial=batch.start)):
+                    if sizes[number] > limits.member_bytes and part.start <= at < part.stop:
+                        yield Lines(batch.lines[:number], batch.start, at)
+                        limits.check("member_bytes", sizes[number], f"{part.file.name}, line at byte {at}")
+            yield batch
+
+    def _run(self, lines: list[bytes], edges: list[int], charset: Charset, place: _Place, passed: int) -> Run:
+        """`edges` has each line's key and then one more. `passed` lines of the reading come before them."""
+        values = self._options.values.parse_all(lines, charset.encoding)
+        nbytes = edges[-1] - edges[0] + 64 * len(lines) if lines else 0
+        if values is not None:
+            return Run(values, edges[:-1], nbytes, edges[1:])
+        values, kept, damaged = [], [], False
+        for number, line in enumerate(lines):
+            try:
+                value = self._options.values.parse(line, charset.encoding)
+            except DataError as error:
+                value, damaged = DataError(f"{place(passed + number, edges[number])}: {error}"), True
+            if value is not BLANK:
+                values.append(value)
+                kept.append(number)
+        return Run(values, [edges[n] for n in kept], nbytes, [edges[n + 1] for n in kept], damaged)
+
+    def _refuse(self, file: File, problem: str | None) -> None:
+        if problem and self._options.check_format:
+            raise DataError(f"{file.name} is {problem}\nTo read it as it is, pass check_format=False.")
+
+    def _placer(self, file: File, charset: Charset, offset: int) -> _Place:
+        """Name a line of the reading that starts at `offset`, from its number there and its key."""
+        before = functools.cache(lambda: self._lines_before(file, charset, offset))
+
+        def place(number: int, key: int) -> str:
+            count = before()
+            line = f"{number + 1} from byte {offset}" if count is None else count + number + 1
+            return f"{file.name}, line {line} (byte {key - file.first_key})"
+
+        return place
+
+    def _lines_before(self, file: File, charset: Charset, offset: int) -> int | None:
+        """How many lines come before the one that holds `offset`; None if that is too much to read."""
+        known = self._counted.setdefault(file.url, {charset.mark: 0})
+        start = max(at for at in list(known) if at <= offset)
+        count = known[start]
+        if offset - start > (_COUNT_LOCAL if self._storage.is_local(file.url) else _COUNT_REMOTE):
+            return None
+        if start < offset:
+            with closing(Content(self._storage, file, start, offset)) as content:
+                for lines, at, end, _ in split_lines(iter(content), start, charset):
+                    ends = list(itertools.accumulate(map(len, lines), initial=at))[1:]
+                    count += bisect.bisect_right(ends, offset)
+                    if end >= offset:
+                        break
+            known[offset] = count
+        return count
+
+
+_Place = Callable[[int, int], str]

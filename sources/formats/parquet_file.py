@@ -1,0 +1,54 @@
+"""The row groups of one Parquet file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardline.sources.extras import require
+from shardline.sources.formats.files import File
+from shardline.sources.formats.table_file import Group, Source, Span, TableFile
+
+# A group larger than this is streamed, through buffers that share it.
+_HELD_BYTES = 32 << 20
+_MOST_SPANS = 32
+
+
+class ParquetFile(TableFile):
+    """Keeps its parsed `footer`. If that is set to None, it is read again for each group."""
+
+    def __init__(self, source: Source, file: File, columns: Sequence[str] | None) -> None:
+        super().__init__(file, columns)
+        with source.for_pyarrow() as native:
+            reader = require("pyarrow.parquet", "parquet").ParquetFile(native)
+            self._check_columns(reader.schema_arrow.names)
+            self.footer: Any = reader.metadata
+            paths = reader.reader.column_paths
+        self._leaves = [number for number, path in enumerate(paths) if columns is None or path[0] in columns]
+        self.groups = [self._group(number) for number in range(self.footer.num_row_groups)]
+
+    def _group(self, number: int) -> Group:
+        facts = self.footer.row_group(number)
+        chunks = [facts.column(leaf) for leaf in self._leaves]
+        spans: list[Span] = []
+        for chunk in chunks:
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            stop = start + chunk.total_compressed_size
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
+        small = len(spans) <= _MOST_SPANS and sum(stop - start for start, stop in spans) <= _HELD_BYTES
+        # Repeated values take no room in the file, but do once they are read.
+        nbytes = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        return Group(number, facts.num_rows, nbytes, spans if small else ())
+
+    def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+        buffer = 0 if group.spans else max(1 << 16, _HELD_BYTES // max(8, len(self._leaves)))
+        with source.for_pyarrow() as native:
+            reader = require("pyarrow.parquet", "parquet").ParquetFile(
+                native,
+                metadata=self.footer,
+                buffer_size=buffer,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            # pyarrow's threads must not call into Python: they hang an interpreter that is exiting.
+            yield from reader.iter_batches(rows, [group.number], self.columns, use_threads=source.is_local)

@@ -1,0 +1,141 @@
+"""Files of length-prefixed records, and msgpack streams. Nothing marks a record, so a file is one part."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+
+from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.formats.content import CHUNK_BYTES, Content, ScannedCatalog, peek, skip
+from shardline.sources.formats.files import File, impostor, list_files, with_compressed
+from shardline.sources.limits import Limits
+from shardline.sources.storage import Storage, Urls
+
+
+def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = Limits()) -> Catalog:
+    """List files of records, each a length and then that many bytes. The samples are those bytes.
+
+    A file that ends inside a record is an error, after the records before it. Files may be compressed.
+
+    Args:
+        storage: Where the bytes come from.
+        urls: Of a folder, the files that end in .rec, .records or .bin.
+        prefix: The length's form as `struct` writes it: "<" for little-endian or ">" for big-endian, then
+            "B", "H", "I" or "Q" for 1, 2, 4 or 8 bytes. The length does not count the prefix.
+        limits: `member_bytes` bounds a record.
+    """
+    if not isinstance(prefix, str) or not re.fullmatch(r"[<>!][BHILQ]", prefix):
+        raise UsageError(
+            "prefix must be '<' (little-endian) or '>' (big-endian), then 'B', 'H', 'I' or 'Q' for "
+            f"1, 2, 4 or 8 bytes, such as '<I'; not {prefix!r}."
+        )
+    facts = {"format": "records", "prefix": prefix}
+    return _Records(storage, urls, with_compressed(".rec", ".records", ".bin"), facts, limits)
+
+
+def open_msgpack(storage: Storage, urls: Urls, *, limits: Limits = Limits()) -> Catalog:
+    """List files of msgpack values, written one after another. The samples are those values.
+
+    A folder gives its .msgpack, .mp and .msg files. The rest is as in `open_records`.
+    """
+    return _Msgpack(storage, urls, with_compressed(".msgpack", ".mp", ".msg"), {"format": "msgpack"}, limits)
+
+
+class _Framed(ScannedCatalog):
+    """A cursor is the key that the next sample would have."""
+
+    def __init__(
+        self, storage: Storage, urls: Urls, suffixes: tuple[str, ...], facts: dict[str, Any], limits: Limits
+    ) -> None:
+        super().__init__(storage, list_files(storage, urls, suffixes, lambda file, _: file), facts)
+        self._limits = limits
+
+    def scan(self, part: int, cursor: int) -> Reading:
+        file = self._files[part]
+        offset = max(0, cursor - file.first_key)
+        content = Content(self._storage, file, offset if file.plain else 0)
+        return Reading(self._runs(file, iter(content), offset), content.close)
+
+    def _runs(self, file: File, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
+        if offset == 0:
+            head, chunks = peek(chunks)
+            if problem := impostor(head):
+                raise DataError(f"{file.name} is {problem}")
+        elif not file.plain:
+            chunks = skip(chunks, offset)
+        for values, edges in self._parse(file, chunks, file.first_key + offset):
+            if values:
+                yield Run(values, edges[:-1], edges[-1] - edges[0] + 64 * len(values), edges[1:])
+
+    def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
+        """Lists of values, each with their keys and then one more. The first value has `key`."""
+        raise NotImplementedError
+
+
+def _place(file: File, key: int) -> str:
+    return f"{file.name}, the record at byte {key - file.first_key}"
+
+
+class _Records(_Framed):
+    def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
+        prefix, most = struct.Struct(self._facts["prefix"]), self._limits.member_bytes
+        unpack, width = prefix.unpack_from, prefix.size
+        held: list[bytes] = []
+        size, needed = 0, width
+        for chunk in chunks:
+            held.append(chunk)
+            size += len(chunk)
+            if size < needed:
+                continue
+            data, values, edges, at, needed = b"".join(held), [], [key], 0, width
+            while at + width <= size:
+                (length,) = unpack(data, at)
+                if (end := at + width + length) > size or length > most:
+                    needed = width + length
+                    break
+                values.append(data[at + width : end])
+                edges.append(key + end)
+                at = end
+            yield values, edges
+            held, size, key = [data[at:]], size - at, key + at
+            if size and file.plain and key - file.first_key + needed > (file.size or 0):
+                break
+            self._limits.check("member_bytes", needed - width, _place(file, key))
+        if size:
+            raise DataError(
+                f"{_place(file, key)} needs {needed:,} bytes, which the file does not have. "
+                f"The file is cut short, or its lengths are not written as prefix={prefix.format!r}."
+            )
+
+
+class _Msgpack(_Framed):
+    def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
+        most = self._limits.member_bytes
+        # msgpack makes room for an array as soon as it reads its length, at eight bytes an item.
+        unpacker = msgpack.Unpacker(
+            strict_map_key=False, max_buffer_size=most + 2 * CHUNK_BYTES, max_array_len=min(most, 1 << 27)
+        )
+        first = fed = key
+        for chunk in chunks:
+            values, edges, failure = [], [key], None
+            fed += len(chunk)
+            try:
+                unpacker.feed(chunk)
+                for value in unpacker:
+                    if (end := first + unpacker.tell()) - key > most:
+                        break
+                    values.append(value)
+                    edges.append(key := end)
+            except (ValueError, TypeError, msgpack.UnpackException) as error:
+                failure = str(error) or type(error).__name__
+            yield values, edges
+            if failure:
+                raise DataError(f"{_place(file, key)} is not msgpack ({failure}). The rest cannot be read.")
+            self._limits.check("member_bytes", fed - key, _place(file, key))
+        if fed > key:
+            raise DataError(f"{_place(file, key)} is not whole: the file is cut short. Copy it again.")

@@ -1,0 +1,114 @@
+"""What Parquet and Arrow files have in common: groups of rows, and the way pyarrow reaches their bytes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from shardline.sources.errors import DataError, ShardlineError, UsageError
+from shardline.sources.extras import require
+from shardline.sources.formats.files import File
+from shardline.sources.storage import ByteStream, Storage
+
+Span = tuple[int, int]
+
+
+class Group(NamedTuple):
+    """A row group or a record batch.
+
+    Attributes:
+        number: Its place in the file.
+        nbytes: About how much its selected columns hold.
+        spans: The byte ranges that are worth fetching ahead for it.
+    """
+
+    number: int
+    rows: int
+    nbytes: int
+    spans: Sequence[Span]
+
+
+class TableFile:
+    """One file's groups, found when it is made, and a way to read each."""
+
+    groups: list[Group]
+
+    def __init__(self, file: File, columns: Sequence[str] | None) -> None:
+        self.file, self.columns = file, columns
+
+    def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+        """The group's selected columns as record batches, of about `rows` rows where there is a choice."""
+        raise NotImplementedError
+
+    def _check_columns(self, names: list[str]) -> None:
+        for column in self.columns or ():
+            if column not in names:
+                folded = {name.lower(): name for name in names}
+                nearest = difflib.get_close_matches(column.lower(), folded, 1)
+                hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+                raise UsageError(f"{self.file.name} has no column {column!r}.{hint} It has {names[:50]}.")
+
+
+class Source:
+    """A file for one reading. Remote `spans` start to arrive at once; other bytes are fetched on demand."""
+
+    closed = False
+
+    def __init__(self, storage: Storage, file: File, spans: Sequence[Span] = ()) -> None:
+        self._storage, self._file, self._position = storage, file, 0
+        self.is_local = storage.is_local(file.url)
+        self._streams: dict[Span, ByteStream] = {
+            span: storage.open(file.url, *span) for span in (() if self.is_local else spans)
+        }
+        self._arrived: dict[Span, bytes] = {}
+
+    def for_pyarrow(self, *, mapped: bool = False) -> Any:
+        """A pyarrow file. A local one is pyarrow's own, which its threads read without the GIL."""
+        pyarrow = require("pyarrow", "parquet")
+        if self.is_local:
+            with self._storage.open(self._file.url) as stream:
+                if stream.descriptor is not None:
+                    native = (pyarrow.memory_map if mapped else pyarrow.OSFile)(
+                        f"/dev/fd/{stream.descriptor}"
+                    )
+                    self._file.check_size(native.size())
+                    return native
+        self.is_local = False
+        return pyarrow.PythonFile(self, "r")
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size or 0)[whence]
+        return self._position
+
+    def read(self, count: int) -> bytes:
+        start, self._position = self._position, min(self._position + count, self._file.size or 0)
+        for span, stream in self._streams.items():
+            if span not in self._arrived:
+                self._arrived[span] = stream.readall()
+                self._file.check_size(stream.size)
+                stream.close()
+            if span[0] <= start and self._position <= span[1]:
+                return self._arrived[span][start - span[0] : self._position - span[0]]
+        return self._storage.read(self._file.url, start, self._position) if start < self._position else b""
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
+        self._streams, self._arrived = {}, {}
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Turn pyarrow's complaints about data into a `DataError` that says where."""
+    pyarrow = require("pyarrow", "parquet")
+    try:
+        yield
+    except (ShardlineError, MemoryError):
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise DataError(f"{place} cannot be read; it may be damaged or cut short: {error}") from error

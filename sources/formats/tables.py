@@ -1,0 +1,164 @@
+"""Parquet and Arrow files, divided by row group or record batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.extras import require
+from shardline.sources.formats.arrow_file import FILE_MAGIC, STREAM_MAGIC, ArrowFile, ArrowStream
+from shardline.sources.formats.columns import column_batches
+from shardline.sources.formats.files import File, describe_files, impostor, list_files
+from shardline.sources.formats.parquet_file import ParquetFile
+from shardline.sources.formats.table_file import Source, TableFile, naming
+from shardline.sources.hashing import Numbers, digest
+from shardline.sources.storage import Storage, Urls
+
+_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+_KINDS = {b"PAR1": ParquetFile, FILE_MAGIC: ArrowFile, STREAM_MAGIC: ArrowStream}
+# A row as Python objects takes several times the room that it does in columns.
+_ROW_RUN_BYTES, _BATCH_RUN_BYTES = 1 << 18, 1 << 22
+_KEPT_FOOTER_BYTES = 16 << 20
+
+
+def open_parquet(
+    storage: Storage, urls: Urls, *, columns: Sequence[str] | None = None, batch_rows: int | None = None
+) -> Catalog:
+    """List Parquet files, and Arrow files and streams, which are told apart by content. Counts are exact.
+
+    A sample is a row, as a dict of Python values. A large Parquet row group is streamed. An Arrow record
+    batch that is remote or compressed is held whole.
+
+    Args:
+        storage: Where the bytes come from.
+        urls: Of a folder, the files that end in .parquet, .parq, .pq, .arrow, .arrows, .feather or .ipc.
+        columns: The columns to give, in this order. No others are fetched, except from an Arrow stream.
+        batch_rows: Make each sample a dict of columns of this many rows; the last of each row group has
+            the remainder. Numbers and booleans are writable NumPy arrays, with a further axis for a list
+            of fixed size. Other lists of numbers are lists of arrays. Any other column is a list of Python
+            values, as is one that has a null in that batch: an integer never turns into a float.
+    """
+    if batch_rows is not None and (not isinstance(batch_rows, int | np.integer) or batch_rows < 1):
+        raise UsageError(f"batch_rows must be a whole number from 1 up, not {batch_rows!r}.")
+    if columns is not None:
+        columns = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+        if not columns:
+            raise UsageError("columns is empty. Name at least one, or pass None for all.")
+    require("pyarrow", "parquet")
+    room = [_KEPT_FOOTER_BYTES]
+
+    def inspect(file: File, head: bytes) -> TableFile:
+        table = _open_table(storage, file, head, columns)
+        if isinstance(table, ParquetFile):
+            room[0] -= table.footer.serialized_size
+            table.footer = table.footer if room[0] >= 0 else None
+        return table
+
+    return _Tables(storage, list_files(storage, urls, _SUFFIXES, inspect), columns, batch_rows)
+
+
+def _open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str] | None) -> TableFile:
+    if not file.plain:
+        if storage.seekable(file.url):
+            storage.stat(file.url)  # raises if the file is missing
+        raise UsageError(
+            f"{file.name} is compressed as a whole, or is a stream of unknown size, "
+            "but a table is read by byte range. Save it as a plain file first."
+        )
+    for magic, kind in _KINDS.items():
+        if head.startswith(magic):
+            with naming(file.name):
+                table: TableFile = kind(Source(storage, file), file, columns)
+                return table
+    problem = impostor(head) or (f"not Parquet or Arrow: it starts {head[:16]!r}." if head else "empty.")
+    raise DataError(f"{file.name} is {problem}")
+
+
+class _Tables(Catalog):
+    """A cursor is the number of samples that the part has given."""
+
+    counts: Numbers
+
+    def __init__(
+        self, storage: Storage, tables: list[TableFile], columns: Sequence[str] | None, batch_rows: int | None
+    ) -> None:
+        self._storage, self._columns, self._files = storage, columns, [table.file for table in tables]
+        self._batched, self._unit = batch_rows is not None, int(batch_rows or 1)
+        self._parts = []
+        for table in tables:
+            key = table.file.first_key
+            for group in table.groups:
+                if group.rows:
+                    self._parts.append((table, group, key))
+                key += group.rows
+        self.names = [table.file.name for table, _, _ in self._parts]
+        self.counts = np.array([-(-group.rows // self._unit) for _, group, _ in self._parts], np.int64)
+        self.nbytes = sum(file.size or 0 for file in self._files)
+
+    def describe(self) -> dict[str, Any]:
+        rows = [group.rows for _, group, _ in self._parts]
+        return {
+            "format": "table",
+            **describe_files(self._files),
+            "rows": sum(rows),
+            "groups": digest(rows),
+            "columns": self._columns and digest(self._columns),
+            "batch_rows": self._unit if self._batched else None,
+        }
+
+    def keys(self, part: int, rows: Numbers) -> list[Any]:
+        return list((self._parts[part][2] + rows * self._unit).tolist())
+
+    def read(self, part: int, rows: Numbers) -> Reading:
+        return self._reading(part, np.asarray(rows, np.int64), with_cursors=False)
+
+    def scan(self, part: int, cursor: int) -> Reading:
+        return self._reading(part, np.arange(cursor, self.counts[part]), with_cursors=True)
+
+    def _reading(self, part: int, wanted: Numbers, *, with_cursors: bool) -> Reading:
+        if not len(wanted):
+            return Reading(iter(()))
+        table, group, _ = self._parts[part]
+        source = Source(self._storage, table.file, group.spans)
+        return Reading(self._runs(source, part, wanted, with_cursors), source.close)
+
+    def _runs(self, source: Source, part: int, wanted: Numbers, with_cursors: bool) -> Iterator[Run]:
+        table, group, _ = self._parts[part]
+        budget = _BATCH_RUN_BYTES if self._batched else _ROW_RUN_BYTES
+        samples = max(1, budget * group.rows // max(group.nbytes, group.rows) // self._unit)
+        rows = min(samples * self._unit, group.rows)
+        with naming(f"{table.file.name}, row group {group.number}"), closing(source):
+            for number, batch in enumerate(_regular(table.batches(source, group, rows), rows, group.rows)):
+                first = number * samples
+                low, high = np.searchsorted(wanted, [first, first + samples])
+                if low < high:
+                    chosen = wanted[low:high]
+                    nbytes = batch.nbytes * len(chosen) // -(-len(batch) // self._unit)
+                    cursors = (chosen + 1).tolist() if with_cursors else ()
+                    yield Run(self._values(batch, chosen - first), self.keys(part, chosen), nbytes, cursors)
+                if high == len(wanted):
+                    return
+            raise ValueError(f"it ends before sample {wanted[-1]}")
+
+    def _values(self, batch: Any, chosen: Numbers) -> list[Any]:
+        if self._columns and batch.schema.names != self._columns:
+            batch = batch.select(self._columns)
+        if self._batched:
+            return column_batches(batch, (chosen * self._unit).tolist(), self._unit)
+        successive = bool((np.diff(chosen) == 1).all())
+        return list((batch.slice(chosen[0], len(chosen)) if successive else batch.take(chosen)).to_pylist())
+
+
+def _regular(batches: Iterator[Any], rows: int, total: int) -> Iterator[Any]:
+    """Batches of exactly `rows` rows, and then the remainder of `total`."""
+    held = None
+    for batch in batches:
+        held = batch if not held else require("pyarrow", "parquet").concat_batches([held, batch])
+        while total and len(held) >= (count := min(rows, total)):
+            yield held.slice(0, count)
+            held, total = held.slice(count), total - count
