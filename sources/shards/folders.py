@@ -1,0 +1,93 @@
+"""Group shards by folder, and find the folder that holds their index."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardline.sources.hashing import digest
+from shardline.sources.storage import basename, join, redact, sibling
+from shardline.sources.storage.urls import is_command, local_path, scheme, split_query
+
+SUFFIXES = (
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+    ".tar.zst",
+    ".tar.zstd",
+    ".tzst",
+    ".tar.xz",
+    ".txz",
+    ".tar.bz2",
+    ".tbz2",
+)
+
+# These sign one object's path, so the same query on another name is refused.
+_SIGNED = re.compile(r"[?&](?:(?:x-[a-z]+-|q-)?signature=|sr=b(?:&|$))", re.IGNORECASE)
+_SPECIAL = re.compile(r"[?%]|::|^pipe:|^-$")
+
+
+@dataclass
+class Folder:
+    """The shards of a dataset that lie side by side.
+
+    Attributes:
+        url: The folder, with its shards' query.
+        searchable: Whether the URL of another file in it follows from a shard's.
+        parts: The place of each of its shards in the dataset.
+        names: The file name of each.
+    """
+
+    url: str
+    searchable: bool
+    parts: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+
+def group(urls: Sequence[str]) -> list[Folder]:
+    """The folders of `urls`, in order of appearance. All commands share one that has no URL."""
+    folders: dict[str, Folder] = {}
+    for part, url in enumerate(urls):
+        if not _SPECIAL.search(url):  # the general case costs several times as much
+            head, slash, name = url.rpartition("/")
+            place = path = head + slash or "./"
+        elif is_command(url):
+            place, path, name = "", "", _command_name(url)
+        else:
+            place, name = sibling(url, "") or "./", basename(url)
+            path = split_query(place)[0]
+        folder = folders.get(path)
+        if folder is None:
+            folder = folders[path] = Folder(place, bool(place) and not _SIGNED.search(split_query(url)[1]))
+        elif folder.url != place:  # a query of its own for each shard
+            folder.searchable = False
+        folder.parts.append(part)
+        folder.names.append(name)
+    return list(folders.values())
+
+
+def _command_name(url: str) -> str:
+    """The name of the file that a command seems to read."""
+    words = [word for word in redact(url).removeprefix("pipe:").split() if word != "***"]
+    files = [word for word in words[1:] if "." in word] or words or ["-"]
+    return basename(next((word for word in files if ".tar" in word or ".tgz" in word), files[-1]))
+
+
+def _identity(folder: str) -> str:
+    if scheme(folder) == "file":
+        return os.path.realpath(local_path(folder))
+    return split_query(redact(folder))[0].rstrip("/")
+
+
+def label(folder: str) -> str:
+    """The folder's own name, fit to be part of another."""
+    return re.sub(r"[^\w.-]", "_", _identity(folder).rpartition("/")[2])[:80].lstrip(".") or "root"
+
+
+def index_folder(folder: str, root: str | os.PathLike[str] | None) -> str:
+    """Where the index of the shards in `folder` is written: beside them, or in its own folder in `root`."""
+    if root is None:
+        return folder
+    return join(os.fspath(root), f"{label(folder)}-{digest(_identity(folder))[:8]}/")
