@@ -73,7 +73,8 @@ static int read_sampling(Cutter *c) {
             return 0;
         if (i == 0) c->mcu_width = across * 8, c->mcu_height = down * 8;
         for (int n = 0; n < across * down; n++)
-            c->blocks[c->block_count++] = (Block){&c->dc[dc], &c->ac[ac], &c->jumps[ac], &c->encoders[dc], (int)i};
+            c->blocks[c->block_count++] =
+                (Block){&c->dc[dc], &c->ac[ac], &c->jumps[ac], &c->encoders[dc], (int)i};
     }
     c->columns = (c->header.width + c->mcu_width - 1) / c->mcu_width;
     c->rows = (c->header.height + c->mcu_height - 1) / c->mcu_height;
@@ -88,7 +89,8 @@ static int make_encoder(DcEncoder *encoder, const Codes *codes) {
         code <<= 1;
         for (int i = 0; i < codes->counts[length - 1]; i++, code++) {
             int size = codes->symbols[count++];
-            if (size < DC_SIZES) encoder->code[size] = (uint16_t)code, encoder->length[size] = (uint8_t)length;
+            if (size < DC_SIZES)
+                encoder->code[size] = (uint16_t)code, encoder->length[size] = (uint8_t)length;
         }
     }
     encoder->bytes = 16 + count;
@@ -224,7 +226,8 @@ static int write_dc(Writer *writer, const DcEncoder *encoder, int64_t difference
 static int keep_mcus(Cutter *c, int count) {
     for (const Block *block = c->blocks; block < c->blocks + c->block_count; block++) {
         int64_t *value = &c->dc_read[block->component], *written = &c->dc_written[block->component];
-        if (!read_dc(&c->reader, block->dc, value) || !write_dc(&c->writer, block->encoder, *value - *written))
+        if (!read_dc(&c->reader, block->dc, value) ||
+            !write_dc(&c->writer, block->encoder, *value - *written))
             return 0;
         *written = *value;
         size_t from = bits_read(&c->reader, c->scan);
@@ -324,7 +327,8 @@ static size_t cut(Cutter *c, Rectangle *pixels, int margin, double most_kept, in
     *pixels = (Rectangle){kept.left * c->mcu_width, kept.top * c->mcu_height,
                           least(kept.right * c->mcu_width, c->header.width),
                           least(kept.bottom * c->mcu_height, c->header.height)};
-    return (size_t)(put16(put_stuffed(put_header(c, room, *pixels), bits, c->writer.next), 0xFF00 | EOI) - room);
+    return (size_t)(put16(put_stuffed(put_header(c, room, *pixels), bits, c->writer.next), 0xFF00 | EOI) -
+                    room);
 }
 
 static PyObject *py_cut(PyObject *module, PyObject *args) {
@@ -332,8 +336,8 @@ static PyObject *py_cut(PyObject *module, PyObject *args) {
     Rectangle pixels;
     int margin, check_below;
     double most_kept;
-    if (!PyArg_ParseTuple(args, "y*(iiii)idpw*", &data, &pixels.left, &pixels.top, &pixels.right, &pixels.bottom,
-                          &margin, &most_kept, &check_below, &room))
+    if (!PyArg_ParseTuple(args, "y*(iiii)idpw*", &data, &pixels.left, &pixels.top, &pixels.right,
+                          &pixels.bottom, &margin, &most_kept, &check_below, &room))
         return NULL;
     size_t size = 0;
     if (pixels.left >= 0 && pixels.left < pixels.right && pixels.right < 1 << 17 && pixels.top >= 0 &&

@@ -18,8 +18,9 @@ static PyObject *describe(const uint8_t *data, size_t size) {
     if (fault) return PyErr_Format(PyExc_ValueError, "%s", fault);
     int turned = header.orientation >= 5;
     int whole = has_end_marker(header.scan.body + header.scan.size, data + size);
-    return Py_BuildValue("iiiiO", turned ? header.height : header.width, turned ? header.width : header.height,
-                         header.orientation, header.components, whole ? Py_True : Py_False);
+    return Py_BuildValue("iiiiO", turned ? header.height : header.width,
+                         turned ? header.width : header.height, header.orientation, header.components,
+                         whole ? Py_True : Py_False);
 }
 
 static PyObject *py_read(PyObject *module, PyObject *argument) {
@@ -31,6 +32,7 @@ static PyObject *py_read(PyObject *module, PyObject *argument) {
 }
 
 static PyMethodDef methods[] = {{"read", py_read, METH_O, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg_header", .m_methods = methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg_header",
+                                        .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__jpeg_header(void) { return PyModuleDef_Init(&definition); }

@@ -40,14 +40,13 @@ static PyObject *py_draw(PyObject *module, PyObject *args) {
     }
     /* Nothing fitted: take the largest central region whose ratio is allowed. */
     double w = width, h = height;
-    if (w / h < narrowest)
-        h = fmax(1, rint(w / narrowest));
-    else if (w / h > widest)
-        w = fmax(1, rint(h * widest));
+    if (w / h < narrowest) h = fmax(1, rint(w / narrowest));
+    else if (w / h > widest) w = fmax(1, rint(h * widest));
     return region((width - w) / 2, (height - h) / 2, w, h, heads);
 }
 
 static PyMethodDef methods[] = {{"draw", py_draw, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_random_crop", .m_methods = methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_random_crop",
+                                        .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__random_crop(void) { return PyModuleDef_Init(&definition); }

@@ -159,8 +159,10 @@ static int resample(const Plan *plan, const uint8_t *source, size_t pitch, uint8
     void (*vertical)(uint8_t *, const uint8_t *, size_t, size_t, const int16_t *, int) = blend_rows;
     void (*horizontal)(uint8_t *, const uint8_t *, const Filter *) = blend_columns;
 #ifdef HAS_AVX2_KERNELS
+    void *spread;
     if (ready && !portable && has_avx2() &&
-        (across.spread = aligned_alloc(32, padded_size(&across) * across.stride * 8))) {
+        !posix_memalign(&spread, 32, padded_size(&across) * across.stride * 8)) {
+        across.spread = spread;
         spread_weights(&across);
         vertical = blend_rows_avx2;
         horizontal = blend_columns_avx2;
@@ -172,8 +174,7 @@ static int resample(const Plan *plan, const uint8_t *source, size_t pitch, uint8
         horizontal(line, blended, &across);
         if (plan->transposed)
             for (size_t x = 0; x < width; x++) memcpy(out + (x * height + y) * 3, line + x * 3, 3);
-        else
-            memcpy(out + y * width * 3, line, width * 3);
+        else memcpy(out + y * width * 3, line, width * 3);
     }
     free(blended);
     free(line);
@@ -199,8 +200,8 @@ static PyObject *py_footprint(PyObject *module, PyObject *args) {
     return Py_BuildValue("iiii", x.from * shrink, y.from * shrink, x.to * shrink, y.to * shrink);
 }
 
-static PyObject *resample_checked(const Plan *plan, const Py_buffer *pixels, int left, int top, Py_buffer *out,
-                                  int portable) {
+static PyObject *resample_checked(const Plan *plan, const Py_buffer *pixels, int left, int top,
+                                  Py_buffer *out, int portable) {
     Span x = footprint(&plan->x), y = footprint(&plan->y);
     if (pixels->ndim != 3 || pixels->itemsize != 1 || pixels->shape[2] != 3)
         return PyErr_Format(PyExc_ValueError, "the pixels must be bytes of shape (height, width, 3)");
@@ -210,7 +211,8 @@ static PyObject *resample_checked(const Plan *plan, const Py_buffer *pixels, int
     if (out->len != (int64_t)plan->x.size * plan->y.size * 3)
         return PyErr_Format(PyExc_ValueError, "the output does not have the box's size");
     size_t pitch = (size_t)pixels->shape[1] * 3;
-    const uint8_t *source = (const uint8_t *)pixels->buf + (y.from - top) * pitch + (size_t)(x.from - left) * 3;
+    const uint8_t *source =
+        (const uint8_t *)pixels->buf + (y.from - top) * pitch + (size_t)(x.from - left) * 3;
     int done;
     Py_BEGIN_ALLOW_THREADS
     done = resample(plan, source, pitch, out->buf, portable);

@@ -21,9 +21,9 @@ enum { JUMP_SHIFT = 6, NO_JUMP = 256, END_OF_BLOCK = 512 };
 enum { READ_SLACK = 4096 };
 
 typedef struct {
-    const uint8_t *counts, *symbols;       /* as in the DHT segment */
-    uint32_t limit[17];                    /* 16-bit values below limit[n] start with a code of up to n bits */
-    int32_t base[17];                      /* an n-bit code's symbol is symbols[base[n] + code] */
+    const uint8_t *counts, *symbols; /* as in the DHT segment */
+    uint32_t limit[17];              /* 16-bit values below limit[n] start with a code of up to n bits */
+    int32_t base[17];                /* an n-bit code's symbol is symbols[base[n] + code] */
     uint16_t short_codes[1 << SHORT_CODE]; /* length << 8 | symbol, or 0 */
 } Codes;
 
@@ -42,7 +42,8 @@ static int make_codes(Codes *codes, const uint8_t *counts) {
         codes->base[length] = index - code;
         for (int i = 0; i < counts[length - 1]; i++, code++, index++)
             for (int rest = 0; length <= SHORT_CODE && rest < 1 << (SHORT_CODE - length); rest++)
-                codes->short_codes[code << (SHORT_CODE - length) | rest] = length << 8 | codes->symbols[index];
+                codes->short_codes[code << (SHORT_CODE - length) | rest] =
+                    length << 8 | codes->symbols[index];
         codes->limit[length] = (uint32_t)code << (16 - length);
     }
     return 1;
@@ -66,7 +67,8 @@ static void make_jumps(Jumps *jumps, const Codes *codes) {
                 } else {
                     const uint16_t *rest = jumps->entries + (1 << left);
                     for (int at = 0; at < 1 << left; at++) to[at] = jump + rest[at];
-                    for (int done = 1 << left; done < span; done *= 2) memcpy(to + done, to, done * sizeof *to);
+                    for (int done = 1 << left; done < span; done *= 2)
+                        memcpy(to + done, to, done * sizeof *to);
                 }
                 to += span;
             }

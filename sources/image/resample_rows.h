@@ -120,11 +120,13 @@ AVX2_INLINE void blend_column_groups(uint8_t *restrict out, const uint8_t *row, 
             const uint8_t *low = row + (size_t)first[x] * 3, *high = row + (size_t)first[x + 4] * 3;
             __m256i sum = _mm256_set1_epi32(HALF);
             for (int group = 0; group < groups; group++, weights += 16, low += GROUP * 3, high += GROUP * 3) {
-                __m256i pixels = _mm256_inserti128_si256(
-                    _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
-                    _mm_loadu_si128((const __m128i *)high), 1);
-                sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(weights)));
-                sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(weights + 8)));
+                __m256i pixels =
+                    _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
+                                            _mm_loadu_si128((const __m128i *)high), 1);
+                sum = _mm256_add_epi32(sum,
+                                       _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(weights)));
+                sum = _mm256_add_epi32(
+                    sum, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(weights + 8)));
             }
             sums[x] = sum;
         }
@@ -135,7 +137,8 @@ AVX2_INLINE void blend_column_groups(uint8_t *restrict out, const uint8_t *row, 
 }
 
 /* Reads up to stride * 3 + 4 bytes past the row, and writes up to BATCH * 3 + 4 bytes past the output. */
-AVX2 static void blend_columns_avx2(uint8_t *restrict out, const uint8_t *restrict row, const Filter *filter) {
+AVX2 static void blend_columns_avx2(uint8_t *restrict out, const uint8_t *restrict row,
+                                    const Filter *filter) {
     if (filter->stride == GROUP) blend_column_groups(out, row, filter, 1);
     else blend_column_groups(out, row, filter, filter->stride / GROUP);
 }

@@ -79,19 +79,20 @@ def test_the_mean_error_against_pillow_is_under_one_at_every_scale(name):
                 assert error.mean() < 1, (crop, seed)
 
 
-def test_a_big_photo_is_shrunk_by_libjpeg_within_the_error_budget():
+@pytest.mark.parametrize("options", [{}, {"orientation": 7, "subsampling": 1}, {"progressive": True}])
+def test_a_big_photo_is_shrunk_by_libjpeg_within_the_error_budget(options):
     big = Image.new("RGB", (2401, 1603))
     for number in range(25):
         big.paste(photo(list(FILES)[number % 4]), (number % 5 * 450, number // 5 * 300))
-    data, shrinks = saved(big, quality=90), set()
+    data, shrinks = saved(big, quality=90, **options), set()
     whole = opened(data)
-    for side in (64, 128, 224):
+    for side in (24, 64, 224):
         crop = image.random_resized_crop(side)
         for seed in range(4):
-            box = crop.box(*big.size, seed)
-            shrinks.add(jpeg._shrink((box, *big.size, 1, True)))
+            box = crop.box(*whole.size, seed)
+            shrinks.add(jpeg._shrink((box, *whole.size, 1, True)))
             assert difference(crop(data, seed), rendered(whole, box)).mean() < 1
-    assert shrinks >= {2, 4}
+    assert shrinks >= {2, 4, 8}
 
 
 @pytest.mark.parametrize("source", [(500, 375), (375, 500), (333, 334), (101, 300), (20, 31)])
