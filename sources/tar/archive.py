@@ -28,7 +28,15 @@ class FileBytes:
 
     def __init__(self, descriptor: int, name: str, stop: int | None) -> None:
         self._descriptor, self._name = descriptor, name
-        self.end = min(os.fstat(descriptor).st_size, NO_END if stop is None else stop)
+        self.offset = 0  # of the last peek: a stream could not go back before it
+        self._stat = os.fstat(descriptor)
+        self.end = min(self._stat.st_size, NO_END if stop is None else stop)
+
+    def check(self) -> None:
+        """Raise if the file was written to since it was opened. Streams see to that themselves."""
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self._stat.st_size, self._stat.st_mtime_ns):
+            raise OSError("the file changed while it was read. Write new data under new names")
 
     def window(self, offset: int, size: int) -> int | memoryview:
         """What `_scan.walk` reads from."""
@@ -36,6 +44,7 @@ class FileBytes:
 
     def peek(self, offset: int, size: int) -> bytes:
         """The bytes at `offset`: fewer than `size` only at the end."""
+        self.offset = offset
         return self.read(offset, size)
 
     def pieces(self, offset: int, size: int, most: int = 1 << 20) -> Iterator[bytes | memoryview]:
@@ -57,18 +66,14 @@ class FileBytes:
         """Whether the data is at least `offset` bytes long."""
         return offset <= self.end
 
-    def earliest(self, offset: int) -> int:
-        """The first offset from `offset` on that can still be read."""
-        return offset
-
 
 class StreamBytes:
     """`FileBytes` for a stream. Offsets may not go back, and `pieces` and `read` use their bytes up."""
 
     def __init__(self, stream: ByteStream | compression.Decompressed, offset: int, stop: int | None) -> None:
-        self._stream, self._offset = stream, offset
+        self._stream, self.offset = stream, offset
         self.end = NO_END if stop is None else stop
-        self._held = memoryview(b"")  # the bytes at _offset
+        self._held = memoryview(b"")  # the bytes at `offset`
         self._next = memoryview(b"")  # where those span two pieces, the rest of the second
 
     def window(self, offset: int, size: int) -> memoryview:
@@ -100,10 +105,7 @@ class StreamBytes:
         return whole.getvalue()
 
     def reaches(self, offset: int) -> bool:
-        return offset <= self._offset or bool(self.window(offset - 1, 1))
-
-    def earliest(self, offset: int) -> int:
-        return max(offset, self._offset)
+        return offset <= self.offset or bool(self.window(offset - 1, 1))
 
     def unread(self) -> bytes:
         """All that was taken from the stream and not used up."""
@@ -114,7 +116,7 @@ class StreamBytes:
         return piece
 
     def _advance(self, offset: int) -> None:
-        distance, self._offset = offset - self._offset, offset
+        distance, self.offset = offset - self.offset, offset
         if distance > len(self._held):
             distance -= len(self._held)
             self._held, self._next = self._next, memoryview(b"")
@@ -137,8 +139,9 @@ class Archive:
         self.storage, self.url, self.name = storage, url, redact(url)
         self.start, self.stop = start, stop
         self.compressed = False
-        self._first = start if start and storage.seekable(url) else 0
-        self._stream = storage.open(url, self._first, stop if self._first or storage.seekable(url) else None)
+        self._partial = (start > 0 or stop is not None) and storage.seekable(url)
+        self._first = start if self._partial else 0
+        self._stream = storage.open(url, self._first, stop if self._partial else None)
 
     @property
     def ranged(self) -> bool:
@@ -163,7 +166,7 @@ class Archive:
         if not self.compressed:
             return data
         taken = b""
-        if self._first or (self.stop is not None and self.storage.seekable(self.url)):
+        if self._partial:
             self._stream.close()
             self._stream = self.storage.open(self.url)
         elif isinstance(data, StreamBytes):

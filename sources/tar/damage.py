@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from shardline.sources.tar import _scan
 from shardline.sources.tar.archive import BLOCK, Bytes, is_header
 
 _STEP = 1 << 16
-_PAGE = 4096
 _RECORD = 10240  # most writers pad an archive to a multiple of this
 
 _IMPOSTORS = [
@@ -52,24 +52,26 @@ def next_header(source: Bytes, bad: int) -> int | None:
     return None
 
 
-def after_zeros(source: Bytes, offset: int) -> int | None:
-    """The offset of the first block from `offset` on that is not all zeros; None if there is none."""
-    while data := source.peek(offset, _STEP):
+def after_zeros(source: Bytes, offset: int) -> tuple[int, bool]:
+    """Where the blocks of zeros at `offset` end, and whether anything follows them."""
+    while True:
+        data = source.peek(offset, _STEP)
         if data != bytes(len(data)):
-            return offset + (len(data) - len(data.lstrip(b"\0"))) // BLOCK * BLOCK
+            return offset + (len(data) - len(data.lstrip(b"\0"))) // BLOCK * BLOCK, True
+        offset += len(data)
         if len(data) < _STEP:
-            break
-        offset += _STEP
-    return None
+            return offset, False
 
 
-def is_hole(start: int, stop: int, origin: int | None) -> bool:
+def is_hole(start: int, stop: int, origin: Callable[[], int]) -> bool:
     """Whether zeros with a header after them are lost data, and not the end of a concatenated archive.
 
-    Disks and downloads lose whole pages. Writers end with two blocks, or pad to a whole record
-    from `origin`, the archive's start, which a resumed scan does not know.
+    Writers end with two blocks, or pad to a whole record from the start of their archive, which
+    `origin` finds. A few empty archives may follow.
     """
-    if stop - start < 2 * BLOCK:
+    if not 2 * BLOCK <= stop - start <= 4 * _RECORD:
         return True
-    pages = stop - start >= _PAGE and stop % _PAGE == 0
-    return pages and origin is not None and ((stop - origin) % _RECORD != 0 or stop - start > _RECORD + BLOCK)
+    return (
+        all(length % _RECORD for length in (stop - start - 2 * BLOCK, stop))
+        and (stop - origin()) % _RECORD != 0
+    )

@@ -20,8 +20,8 @@ _REMEMBERED = 4096
 
 def unsorted(name: str, offset: int, key: str, before: Shape, now: Shape) -> DataError:
     return DataError(
-        f"{name}, offset {offset:,}: the members of sample {key!r} are apart ({before[0]!r}, later {now[0]!r}) "
-        "because the files were packed unsorted. Every sample of this shard may lack fields. "
+        f"{name}, offset {offset:,}: the members of sample {key!r} are apart, because the files were "
+        f"packed unsorted: {now[0]!r} does not follow {before[0]!r}. Any sample here may lack fields. "
         "Run `shardline reshard --regroup`, or pack the files again with `tar --sort=name`."
     )
 
@@ -29,10 +29,10 @@ def unsorted(name: str, offset: int, key: str, before: Shape, now: Shape) -> Dat
 class Shapes:
     """Judges each combination of fields once."""
 
-    def __init__(self, name: str, options: TarOptions) -> None:
+    def __init__(self, name: str, options: TarOptions, warn: bool) -> None:
         self._name, self._options = name, options
         self._sound: set[Shape] = set()
-        self._warned = options.key is not None
+        self._warned = options.key is not None or not warn
 
     def all_sound(self, keys: list[str], shapes: list[Shape]) -> bool:
         new = set(shapes) - self._sound

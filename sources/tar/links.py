@@ -19,7 +19,7 @@ class Links:
     """Resolves the links of one shard. It reads the headers a second time, only as far as links ask."""
 
     def __init__(self, archive: Archive, options: TarOptions, load: Load) -> None:
-        self._archive, self._options, self._load = archive, replace(options, fields=None), load
+        self._archive, self._options, self._load = archive, options, load
         self._second: Archive | None = None
         self._listed: dict[str, list[Member]] = {}
         self._reached = -1
@@ -67,6 +67,7 @@ class Links:
 
     def _list_more(self) -> bool:
         if self._second is None:
+            self._options = replace(self._options, fields=None)
             self._second = Archive(self._archive.storage, self._archive.url)
             self._events: Iterator[object] = iter(Walker(self._second, self._options, "nothing", whole_name))
         event = next(self._events, None)

@@ -53,7 +53,11 @@ def _apply(rule: KeyRule, name: str) -> tuple[str, str] | None:
     base = name.rpartition("/")[2]
     if base.startswith("._") or base == ".DS_Store":
         return None
-    match pair := rule(name):
+    try:
+        pair = rule(name)
+    except Exception as error:  # a bug, which must not be skipped as damage
+        raise UsageError(f"key= failed on the name {name!r}: {error!r}") from error
+    match pair:
         case None | (None, None):  # the second is how WebDataset's rules say it
             return None
         case (str(key), str(field)):

@@ -71,8 +71,8 @@ def members(storage: Storage, url: str, options: TarOptions) -> Iterator[tuple[s
 
 def _unmarked(name: str, offset: int) -> DataError:
     return DataError(
-        f"{name}, offset {offset:,}: the shard has no end marker, so it is probably truncated. {AGAIN} "
-        "If it was written that way, pass end_marker=False."
+        f"{name}, offset {offset:,}: the shard has no proper end marker, "
+        f"so it is probably truncated. {AGAIN} If it was written that way, pass end_marker=False."
     )
 
 
@@ -96,7 +96,7 @@ class Sampler:
         self.walker = Walker(archive, options, load, options.rule)
         self.grouped: tuple[list[Member], list[Shape]] = ([], [])
         self._links = Links(archive, options, load)
-        self._shapes = Shapes(archive.name, options)
+        self._shapes = Shapes(archive.name, options, warn=archive.stop is None)
         self._keys = Keys(bounded=not record) if archive.stop is None else None  # else the index has checked
         self._whole = not archive.start and archive.stop is None
         self._open: list[Member] = []
@@ -112,14 +112,7 @@ class Sampler:
         try:
             for event in self.walker:
                 if isinstance(event, Batch):
-                    found = event.members if event.plain else [self._links.resolve(m) for m in event.members]
-                    self._plain = self._plain and event.plain
-                    if self._loss:
-                        yield from self._pass_lost(found)
-                    self._open += found
-                    self._nbytes += event.nbytes + _MEMBER_BYTES * len(found)
-                    if self._open and self.walker.position - self._open[0][3] >= _ENOUGH:
-                        yield from self._release(None)
+                    yield from self._batch(event)
                 elif isinstance(event, Gap):
                     yield from self._gap(event)
                 else:
@@ -132,6 +125,17 @@ class Sampler:
         finally:
             self._links.close()
             self._archive.close()
+
+    def _batch(self, batch: Batch) -> Iterator[Run]:
+        found = batch.members if batch.plain else [self._links.resolve(member) for member in batch.members]
+        if self._loss:
+            yield from self._pass_lost(found)
+        self._open += found
+        self._plain = self._plain and batch.plain
+        self._nbytes += batch.nbytes + _MEMBER_BYTES * len(found)
+        position = self.walker.position
+        if self._open and position - self._open[0][3] >= _ENOUGH and position != self._archive.stop:
+            yield from self._release(None)
 
     def _boundary(self, event: Boundary) -> Iterator[Run]:
         if not event.marked and self._options.end_marker:
@@ -161,12 +165,14 @@ class Sampler:
         yield from self._release(None)
         if self._ended:
             return
+        if self._earlier_loss and self._lost_key is not None:
+            yield _lost(self._earlier_loss[0], self._earlier_loss[2])
         if self._open:
             self._earlier_loss = (_naming(gap.error, self._open[0][0]), self._open[0][0], gap.offset)
             self._open, self._nbytes, self._plain = [], 0, True
         elif self._loss and self._lost_key is not None:
             self._earlier_loss = (self._loss, self._lost_key, gap.offset)
-        self._loss, self._lost_key = gap.error, None
+        self._loss, self._lost_key, self._doubted = gap.error, None, False
         if gap.final:
             yield _lost(self._earlier_loss[0] if self._earlier_loss else gap.error, END)
             self._ended = True
@@ -177,10 +183,10 @@ class Sampler:
         while self._loss and used < len(found):
             member = found[used]
             if self._lost_key is None:
-                if not _may_be_shortened(member) or self._doubted:
+                if self._earlier_loss and self._earlier_loss[1] == member[0]:
+                    self._lost_key, self._loss, self._earlier_loss = member[0], self._earlier_loss[0], None
+                elif self._doubted or not _may_be_shortened(member):
                     self._lost_key, self._loss = member[0], _naming(self._loss, member[0])
-                    if self._earlier_loss and self._earlier_loss[1] == member[0]:
-                        self._earlier_loss = None
                 self._doubted = self._lost_key is None
             elif member[0] != self._lost_key:
                 yield from self._report_losses(member[3])

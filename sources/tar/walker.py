@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 from shardline.sources.compression import CompressionError
 from shardline.sources.errors import DataError, LimitError
 from shardline.sources.tar import _scan, damage, sparse
-from shardline.sources.tar.archive import BLOCK, Archive, Bytes, is_header, padded, unreadable
+from shardline.sources.tar.archive import BLOCK, Archive, Bytes, FileBytes, is_header, padded, unreadable
 from shardline.sources.tar.options import KeyRule, TarOptions, split_name
 
 RUN_BYTES = 1 << 20
 _BIG = 32 << 20  # a larger member is read alone, so that its checksum can be taken in pieces
+_LONGEST_MARKER = (1 << 20) + BLOCK  # more zeros at the end are space that a download never filled
 AGAIN = "Copy or download the shard again."
 
 # Key, field, value, offset of the first header, offset of the content, size. The value is the content or
@@ -78,7 +81,7 @@ class Walker:
     def __init__(self, archive: Archive, options: TarOptions, load: Load, rule: KeyRule | None) -> None:
         self._archive, self._options, self._load, self._rule = archive, options, load, rule
         self._name, self.position = archive.name, archive.start
-        self._origin = None if archive.start or archive.stop is not None else 0
+        self._origin = None if archive.start else 0
         self._path = b""  # from a global header
         self.plain = True
 
@@ -100,17 +103,10 @@ class Walker:
         return None if self._archive.stop == 0 or is_header(head) else damage.impostor(head)
 
     def _events(self) -> Iterator[Event]:
-        source, limits, stop = self._source, self._options.limits, self._archive.stop
-        keep, fields = self._load != "nothing", self._options.fields
-        span, big, need = RUN_BYTES if keep else 64 * RUN_BYTES, min(_BIG, limits.member_bytes), BLOCK
+        stop, need = self._archive.stop, BLOCK
         while self.position != stop:
-            start, window = self.position, source.window(self.position, need)
-            try:
-                found, self.position, nbytes, status, detail = _scan.walk(
-                    window, start, source.end, span, big, limits.header_bytes, keep, fields, self._rule, self._path
-                )  # fmt: skip
-            except OSError as error:
-                raise unreadable(self._name, start, error) from None
+            start = self.position
+            found, self.position, nbytes, status, detail = self._walk(need)
             if found:
                 yield Batch(_with_checksums(found) if self._load == "checksum" else found, nbytes)
             if status == _scan.SHORT and self.position != stop:
@@ -130,6 +126,29 @@ class Walker:
             elif status == _scan.OVERSIZE:
                 yield self._gap(detail[0], self._over("header_bytes", detail[1], "a header", detail[0]))
         yield Boundary(self.position)
+
+    def _walk(self, need: int) -> tuple[list[Member], int, int, int, Any]:
+        source, limits, keep = self._source, self._options.limits, self._load != "nothing"
+        whole_block = self._archive.stop is not None and self._archive.stop - self.position <= 3 * RUN_BYTES
+        window = source.window(self.position, need)
+        try:
+            result = _scan.walk(
+                window,
+                self.position,
+                source.end,
+                RUN_BYTES * (64 if not keep else 3 if whole_block else 1),
+                min(_BIG, limits.member_bytes),
+                limits.header_bytes,
+                keep,
+                self._options.fields,
+                self._rule,
+                self._path,
+            )
+            if isinstance(source, FileBytes):
+                source.check()
+        except OSError as error:
+            raise unreadable(self._name, self.position, error) from None
+        return result
 
     def _at(self, offset: int, text: str) -> DataError:
         return DataError(f"{self._name}, offset {offset:,}: {text}")
@@ -157,24 +176,38 @@ class Walker:
     def _zeros(self) -> Generator[Event, None, bool]:
         """Pass over zeros, and return whether anything follows them."""
         start = self.position
-        stop = damage.after_zeros(self._source, start)
-        if stop is None:
-            short = self._archive.stop is not None and not self._source.reaches(self._archive.stop)
-            yield (
-                Gap(start, self._at(start, f"the shard is truncated. {AGAIN}")) if short else Boundary(start)
-            )
-            return False
-        if not is_header(self._source.peek(stop, BLOCK)):
+        stop, more = damage.after_zeros(self._source, start)
+        zeroed = self._at(start, f"{stop - start:,} bytes are zeros where members should be. {AGAIN}")
+        if not more:
+            if self._archive.stop is None:
+                yield Boundary(start, marked=stop - start <= _LONGEST_MARKER and (stop - start) % BLOCK == 0)
+            else:  # no sample's range ends in zeros
+                yield (
+                    Boundary(start)
+                    if stop == self._archive.stop == self._archive.size
+                    else Gap(start, zeroed)
+                )
+        elif not is_header(self._source.peek(stop, BLOCK)):
             text = f"zeros are followed, at {stop:,}, by bytes that are no tar header. {AGAIN}"
-            yield self._gap(stop, self._at(start, text))._replace(offset=start)
-        elif damage.is_hole(start, stop, self._origin):
+            yield self._gap(stop, self._at(start, text))
+        elif damage.is_hole(start, stop, self._find_origin):
             self.position = stop
-            yield Gap(start, self._at(start, f"{stop - start:,} bytes were zeroed. {AGAIN}"), final=False)
+            yield Gap(start, zeroed, final=False)
         else:
-            self.position, self._path = stop, b""
-            self._origin = None if self._origin is None else stop
+            self.position, self._origin, self._path = stop, stop, b""
             yield Boundary(start)
-        return True
+        return more
+
+    def _find_origin(self) -> int:
+        """Where the present one of several concatenated archives starts."""
+        if self._origin is None:
+            self._origin = 0
+            if self._archive.storage.seekable(self._archive.url):
+                with closing(Archive(self._archive.storage, self._archive.url, 0, self.position)) as before:
+                    walker = Walker(before, self._options, "nothing", lambda name: None)
+                    deque(walker, maxlen=0)
+                    self._origin = walker._origin
+        return self._origin or 0
 
     def _bad_header(self, offset: int) -> Gap:
         head = self._source.peek(offset, BLOCK)
@@ -191,37 +224,46 @@ class Walker:
 
     def _special(self, entry: Entry) -> Iterator[Event]:
         """Deal with a member that is rare, large, or not all there yet."""
-        records = _scan.records(entry.pax)
-        values = dict(records)
-        holes, limits = None, self._options.limits
         try:
-            if entry.type == "g":
-                values = dict(_scan.records(self._source.peek(entry.data, entry.size)))
-                self._path = values.get(b"path", self._path)
-            elif entry.type == "S":
-                holes = sparse.from_gnu(self._source, entry.header, entry.data, entry.size, limits)
-            elif entry.pax and any(key.startswith(b"GNU.sparse.") for key in values):
-                holes = sparse.from_pax(self._source, records, entry.data, entry.size, limits)
+            entry, holes = self._extended(entry)
         except (ValueError, LimitError) as error:
             kind = LimitError if isinstance(error, LimitError) else DataError
-            text = f"{self._name}, offset {entry.start:,}: the header of {entry.name!r} is unusable: {error}"
-            yield self._gap(self._source.earliest(entry.data - 1), kind(text))
+            text = self._at(entry.start, f"the header of {entry.name!r} is unusable: {error!s:.300}")
+            yield self._gap(max(self._source.offset, entry.data - BLOCK), kind(str(text)))
             return
-        if b"GNU.sparse.name" in values:
-            entry = entry._replace(name=values[b"GNU.sparse.name"].decode(errors="surrogateescape"))
-        member = self._member(entry, holes)
+        member, size = self._member(entry, holes), holes.size if holes else entry.size
         stop = entry.start + padded((holes.stop if holes else entry.data + entry.size) - entry.start)
         if not self._source.reaches(stop):
             if member:  # so that a whole sample before it is not taken for the one that was cut
                 yield Batch([(*member[:2], None, *member[3:])], 0)
-            text = f"the shard is truncated inside {entry.name!r}. {AGAIN}"
-            yield Gap(entry.start, self._at(entry.start, text))
+            yield Gap(
+                entry.start, self._at(entry.start, f"the shard is truncated in {entry.name!r}. {AGAIN}")
+            )
             return
         self.position = stop
         if member:
             value = member[2]
             nbytes = len(value) if isinstance(value, bytes) else 0
             yield Batch([member], nbytes, plain=not isinstance(value, (Link, DataError)))
+        elif self._options.fields is None and size > self._options.limits.member_bytes:
+            yield Gap(
+                entry.start, self._over("member_bytes", size, repr(entry.name), entry.start), final=False
+            )
+
+    def _extended(self, entry: Entry) -> tuple[Entry, sparse.Sparse | None]:
+        """Read a global header or a sparse map, if `entry` has one."""
+        source, limits = self._source, self._options.limits
+        if entry.type == "g":
+            self._path = dict(_scan.records(source.peek(entry.data, entry.size))).get(b"path", self._path)
+        elif entry.type == "S":
+            return entry, sparse.from_gnu(source, entry.header, entry.data, entry.size, limits)
+        elif b" GNU.sparse." in entry.pax:
+            records = [record for record in _scan.records(entry.pax) if record[0].startswith(b"GNU.sparse.")]
+            if name := dict(records).get(b"GNU.sparse.name"):
+                entry = entry._replace(name=name.decode(errors="surrogateescape"))
+            if records:
+                return entry, sparse.from_pax(source, records, entry.data, entry.size, limits)
+        return entry, None
 
     def _member(self, entry: Entry, holes: sparse.Sparse | None) -> Member | None:
         if entry.type in "g3456ADEINV" or entry.name.endswith("/"):
