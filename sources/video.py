@@ -177,8 +177,8 @@ class Clip(Decoder):
                 f"The video, of {count} frames, ends before the clip does. Pass pad=True to repeat the last."
             )
         if self.fps is None:
-            return np.minimum(first + steps * self.stride, count - 1)
-        return np.searchsorted(borders, times[first] + steps / self.fps)
+            return np.asarray(np.minimum(first + steps * self.stride, count - 1))
+        return np.asarray(np.searchsorted(borders, times[first] + steps / self.fps))
 
 
 @contextmanager
@@ -258,7 +258,7 @@ def _as_image(frame: Any, size: tuple[int, int] | None, converter: Any) -> Pixel
     height, width = (frame.height, frame.width) if size is None else size[::-1] if turns % 2 else size
     scale = max(height / frame.height, width / frame.width)
     tall, wide = round(frame.height * scale), round(frame.width * scale)
-    image = converter.reformat(frame, wide, tall, "rgb24").to_ndarray()
+    image: Pixels = converter.reformat(frame, wide, tall, "rgb24").to_ndarray()
     top, left = (tall - height) // 2, (wide - width) // 2
     return np.rot90(image[top : top + height, left : left + width], turns)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 
 from shardline.sources.errors import DataError
 
@@ -14,6 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+_NOT_UTF8 = re.compile("[\x01-\x08\ufffd]")
 SNIFF_BYTES = 4096
 
 
@@ -25,11 +27,12 @@ def sniff_charset(head: bytes) -> tuple[str, int]:
     head = head[:SNIFF_BYTES]
     if b"\0" not in head or len(head) % 2:
         return "utf-8", 0
-    # Unmarked UTF-16 shows in the zero high bytes of its Latin letters or, in other scripts, of its newlines.
+    # Unmarked UTF-16 shows in the zero high bytes of Latin letters or, in other scripts, of white space.
     for encoding, low, high in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
-        latin = high.count(0) * 2 > len(high) and low.count(0) * 8 < len(low)
-        newlines = sum(pair == (10, 0) for pair in zip(low, high))
-        if latin or (newlines * 2 > head.count(10) and high.count(0) > low.count(0)):
+        if high.count(0) <= 2 * low.count(0):
+            continue
+        spaces = sum(pair in ((10, 0), (13, 0), (32, 0)) for pair in zip(low, high))
+        if high.count(0) * 2 > len(high) or (spaces and _NOT_UTF8.search(head.decode(errors="replace")[:-1])):
             return encoding, 0
     return "utf-8", 0
 

@@ -18,8 +18,12 @@ from shardline.sources.errors import DataError
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
 
-parse_strict_json: Callable[[bytes | str], Any] = msgspec.json.Decoder().decode
+_PARSER = msgspec.json.Decoder()
+parse_strict_json: Callable[[bytes | str], Any] = _PARSER.decode
 """The fast parser. It gives what the standard library gives, or raises one of `JSON_REFUSALS`."""
+
+parse_strict_json_series: Callable[[bytes], list[Any]] = _PARSER.decode_lines
+"""The same for a series of values. It does not mind how they fall on lines."""
 
 JSON_REFUSALS = (msgspec.DecodeError, ValueError, RecursionError)
 
@@ -43,18 +47,21 @@ def _explain(error: json.JSONDecodeError) -> str:
     text, at = error.doc, error.pos
     if not text.strip():
         return "Not valid JSON: it is empty."
-    problem = f"Not valid JSON: {error.msg} at character {at}, in {text[max(0, at - 20) : at + 20]!r}."
     if error.msg == "Extra data":
-        return f"{problem} More follows the first value."
-    if text[at : at + 1] == "'" or text.startswith(("True", "False", "None"), at):
-        return f"{problem} This looks like Python's repr(); write it with json.dumps()."
-    if text.startswith(("//", "/*", "#"), at):
-        return f"{problem} JSON has no comments."
-    if text[:at].rstrip().endswith(",") and text.startswith(("]", "}"), at):
-        return f"{problem} JSON allows no trailing comma."
-    if at >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
-        return f"{problem} It ends before the value does."
-    return problem
+        cause = "more follows the first value"
+    elif text.startswith(("'", "True", "False", "None"), at):
+        cause = "it looks like Python's repr(), in place of json.dumps()"
+    elif text.startswith(("//", "/*", "#"), at):
+        cause = "JSON has no comments"
+    elif text.startswith("```", at):
+        cause = "remove the Markdown code fence"
+    elif text[:at].rstrip().endswith(",") and text.startswith(("]", "}"), at):
+        cause = "JSON allows no trailing comma"
+    elif at >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+        cause = "it ends before the value does"
+    else:
+        cause = error.msg.removesuffix(" at")
+    return f"Not valid JSON: {cause}. See character {at}, in {text[max(0, at - 20) : at + 20]!r}."
 
 
 @dataclass(frozen=True)

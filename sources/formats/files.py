@@ -19,13 +19,13 @@ T = TypeVar("T")
 KEYS_PER_FILE = 10**13  # decimal, so that a person can read the file and the offset from a key
 _THREADS = 16
 _IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run: git lfs pull",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])": (
-        "an HTML page, such as a login or preview page, not the data. Use the address of the raw file"
+        "an HTML page, such as a login or preview page, not the data. Use the address of the raw file."
     ),
-    rb"PAR1\x15|ARROW1\0\0": "a Parquet or Arrow file. Read it with sl.parquet",
-    rb"PK\x03\x04.\0": "a zip archive. Unpack it first",
-    rb"(?s)[^\0].{98}\0.{157}ustar": "a tar archive. Read it with sl.shards",
+    rb"PAR1\x15|ARROW1\0\0": "a Parquet or Arrow file. Read it with sl.parquet.",
+    rb"PK\x03\x04.\0": "a zip archive. Unpack it first.",
+    rb"(?s)[^\0].{98}\0.{157}ustar": "a tar archive. Read it with sl.shards.",
 }
 
 

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.sources.codecs.text import JSON_REFUSALS, parse_json, parse_strict_json
+import numpy as np
+
+from shardline.sources.codecs.text import (
+    JSON_REFUSALS,
+    parse_json,
+    parse_strict_json,
+    parse_strict_json_series,
+)
 from shardline.sources.errors import DataError
 from shardline.sources.formats.files import impostor
 from shardline.sources.formats.newlines import Charset, Lines
@@ -16,9 +23,8 @@ from shardline.sources.formats.newlines import Charset, Lines
 BLANK = object()
 """The value of a line that is not a sample."""
 
-_REMEDY = "JSON Lines has one value on each line. Convert it, for example with: jq -c "
-_ARRAY = f"one JSON array, not JSON Lines. {_REMEDY}'.[]'"
-_PRETTY = f"pretty-printed JSON, not JSON Lines. {_REMEDY}."
+_ARRAY = "one JSON array, not JSON Lines. `jq -c '.[]'` puts each value on a line."
+_PRETTY = "pretty-printed JSON, not JSON Lines. `jq -c .` puts each value on a line."
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,10 @@ class TextValues:
 
     keep_blank: bool = False
 
-    def parse_all(self, lines: list[bytes], encoding: str) -> list[Any] | None:
+    def parse_all(self, lines: Lines, encoding: str) -> list[Any] | None:
         """A value for each line, with no Python call for each; None if some line needs `parse`."""
         try:
-            text = b"".join(lines).decode(encoding)
+            text = lines.data.decode(encoding)
         except UnicodeError:
             return None
         if "\r" in text:
@@ -38,7 +44,7 @@ class TextValues:
         values = text.split("\n")
         if not values[-1]:
             values.pop()
-        if len(values) != len(lines) or "\ufeff" in text:
+        if len(values) != len(lines.edges) - 1 or "\ufeff" in text:
             return None
         return values if self.keep_blank or (all(values) and not any(map(str.isspace, values))) else None
 
@@ -67,9 +73,13 @@ class TextValues:
 class JsonValues(TextValues):
     """Lines as what `json.loads` gives."""
 
-    def parse_all(self, lines: list[bytes], encoding: str) -> list[Any] | None:
-        texts = lines if encoding == "utf-8" else super().parse_all(lines, encoding)
+    def parse_all(self, lines: Lines, encoding: str) -> list[Any] | None:
         try:
+            if encoding == "utf-8" and _all_in_braces(lines):
+                # No value has "}" and then "{", so none spans lines, and an equal count means one on each.
+                values = parse_strict_json_series(lines.data)
+                return values if len(values) == len(lines.edges) - 1 else None
+            texts = super().parse_all(lines, encoding)
             return None if texts is None else list(map(parse_strict_json, texts))
         except JSON_REFUSALS:
             return None
@@ -92,8 +102,18 @@ class JsonValues(TextValues):
         starts: list[str] = []
         for batch in batches:
             seen.append(batch)
-            texts = (line.decode(encoding, "replace").lstrip()[:64] for line in batch.lines)
+            texts = (line.decode(encoding, "replace").lstrip()[:64] for line in batch.each())
             starts += itertools.islice(filter(None, texts), 2)
             if len(starts) > 1 or (starts and not re.match(r"\[\s*\{", starts[0])):
                 return None, itertools.chain(seen, batches)
         return _ARRAY if starts else None, iter(seen)
+
+
+def _all_in_braces(lines: Lines) -> bool:
+    data, edges = np.frombuffer(lines.data, np.uint8), lines.edges - lines.edges[0]
+    if not (data[edges[:-1]] == ord("{")).all():
+        return False
+    last = edges[1:] - 1
+    last -= data[last] == 10
+    last -= data[last] == 13
+    return bool((data[last] == ord("}")).all())

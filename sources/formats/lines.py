@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardline.sources.catalog import Catalog, Reading, Run
 from shardline.sources.errors import DataError, UsageError
@@ -32,7 +32,7 @@ def open_lines(
     keep_blank: bool = False,
     part_bytes: int | None = None,
     check_format: bool = True,
-    limits: Limits = Limits(),
+    limits: Limits = Limits(),  # noqa: B008
 ) -> Catalog:
     """List text files, whose samples are their lines as strings, without endings.
 
@@ -62,7 +62,7 @@ def open_jsonl(
     encoding: str | None = None,
     part_bytes: int | None = None,
     check_format: bool = True,
-    limits: Limits = Limits(),
+    limits: Limits = Limits(),  # noqa: B008
 ) -> Catalog:
     """List JSON Lines files, whose samples are what `json.loads` gives for each line that is not blank.
 
@@ -146,36 +146,40 @@ class _LinesCatalog(ScannedCatalog):
             self._refuse(file, problem)
         place = self._placer(file, charset, offset)
         passed = 0
-        for lines, at, end, unfinished in batches:
-            if end > start:
-                keys = list(itertools.accumulate(map(len, lines), initial=file.first_key + at))
-                first, last = (bisect.bisect_left(keys, file.first_key + edge) for edge in (start, stop))
-                run = self._run(lines[first:last], keys[first : last + 1], charset, place, passed + first)
+        for batch in batches:
+            first, last = np.searchsorted(batch.edges[:-1], [start, stop]).tolist()
+            if first < last:
+                run = self._run(file, batch.only(first, last), charset, place, passed + first)
                 if run.values:
                     yield run
-            passed += len(lines)
-            if end >= stop or (end < start and end + unfinished > stop + charset.unit):
+            passed += len(batch.edges) - 1
+            # The unfinished line is the next part's, or is an earlier one's and covers all of this part.
+            if batch.stop >= stop or (
+                batch.stop < start and batch.stop + batch.unfinished > stop + charset.unit
+            ):
                 return
 
     def _bounded(self, batches: Iterator[Lines], part: _Part) -> Iterator[Lines]:
         limits = self._options.limits
         for batch in batches:
-            if batch.stop + batch.unfinished - batch.start > limits.member_bytes:
-                sizes = [*map(len, batch.lines), batch.unfinished]
-                for number, at in enumerate(itertools.accumulate(sizes[:-1], initial=batch.start)):
-                    if sizes[number] > limits.member_bytes and part.start <= at < part.stop:
-                        yield Lines(batch.lines[:number], batch.start, at)
-                        limits.check("member_bytes", sizes[number], f"{part.file.name}, line at byte {at}")
+            if len(batch.data) + batch.unfinished > limits.member_bytes:
+                sizes = np.append(np.diff(batch.edges), batch.unfinished)
+                ours = (part.start <= batch.edges) & (batch.edges < part.stop)
+                for number in np.flatnonzero(ours & (sizes > limits.member_bytes)).tolist():
+                    yield batch.only(0, number)
+                    what = f"{part.file.name}, line at byte {batch.edges[number]}"
+                    limits.check("member_bytes", int(sizes[number]), what)
             yield batch
 
-    def _run(self, lines: list[bytes], edges: list[int], charset: Charset, place: _Place, passed: int) -> Run:
-        """`edges` has each line's key and then one more. `passed` lines of the reading come before them."""
+    def _run(self, file: File, lines: Lines, charset: Charset, place: _Place, passed: int) -> Run:
+        """`passed` lines of the reading come before these."""
+        edges = (lines.edges + file.first_key).tolist()
+        nbytes = len(lines.data) + 64 * len(edges)
         values = self._options.values.parse_all(lines, charset.encoding)
-        nbytes = edges[-1] - edges[0] + 64 * len(lines) if lines else 0
         if values is not None:
             return Run(values, edges[:-1], nbytes, edges[1:])
         values, kept, damaged = [], [], False
-        for number, line in enumerate(lines):
+        for number, line in enumerate(lines.each()):
             try:
                 value = self._options.values.parse(line, charset.encoding)
             except DataError as error:
@@ -187,7 +191,7 @@ class _LinesCatalog(ScannedCatalog):
 
     def _refuse(self, file: File, problem: str | None) -> None:
         if problem and self._options.check_format:
-            raise DataError(f"{file.name} is {problem}\nTo read it as it is, pass check_format=False.")
+            raise DataError(f"{file.name} is {problem} To read it as it is, pass check_format=False.")
 
     def _placer(self, file: File, charset: Charset, offset: int) -> _Place:
         """Name a line of the reading that starts at `offset`, from its number there and its key."""
@@ -209,10 +213,9 @@ class _LinesCatalog(ScannedCatalog):
             return None
         if start < offset:
             with closing(Content(self._storage, file, start, offset)) as content:
-                for lines, at, end, _ in split_lines(iter(content), start, charset):
-                    ends = list(itertools.accumulate(map(len, lines), initial=at))[1:]
-                    count += bisect.bisect_right(ends, offset)
-                    if end >= offset:
+                for batch in split_lines(iter(content), start, charset):
+                    count += int(np.searchsorted(batch.edges[1:], offset, side="right"))
+                    if batch.stop >= offset:
                         break
             known[offset] = count
         return count

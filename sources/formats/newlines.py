@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import io
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 from shardline.sources.codecs.charset import sniff_charset
 from shardline.sources.errors import UsageError
 from shardline.sources.formats.content import CHUNK_BYTES
+from shardline.sources.hashing import Numbers
 
 _WIDE = {"utf-16-le": "<u2", "utf-16-be": ">u2", "utf-32-le": "<u4", "utf-32-be": ">u4"}
 
@@ -30,16 +30,29 @@ class Charset(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Successive lines with their endings, the offset of the first, and the offset after the last.
+    """Successive lines, with their endings, in one piece: most are parsed without being cut apart.
 
     Attributes:
+        edges: Each line's offset in the file, and then the offset after the last.
         unfinished: How many bytes of the next line have been read.
     """
 
-    lines: list[bytes]
-    start: int
-    stop: int
+    data: bytes
+    edges: Numbers
     unfinished: int = 0
+
+    @property
+    def stop(self) -> int:
+        return int(self.edges[-1])
+
+    def only(self, first: int, last: int) -> Lines:
+        """The lines numbered from `first` up to `last`."""
+        edges = self.edges[first : last + 1]
+        return Lines(self.data[edges[0] - self.edges[0] : edges[-1] - self.edges[0]], edges)
+
+    def each(self) -> list[bytes]:
+        places = (self.edges - self.edges[0]).tolist()
+        return [self.data[start:stop] for start, stop in itertools.pairwise(places)]
 
 
 def normal_encoding(encoding: str | None) -> str | None:
@@ -72,21 +85,21 @@ def split_lines(chunks: Iterator[bytes], offset: int, charset: Charset) -> Itera
         size += len(chunk)
         # Searching a long line again only when it has doubled keeps the cost linear.
         if size and (searched < CHUNK_BYTES or size >= 2 * searched):
-            lines = _split(b"".join(held), charset)
-            held = [lines.pop()]
-            searched = len(held[0])
-            yield Lines(lines, offset, offset + size - searched, searched)
-            offset, size = offset + size - searched, searched
+            data = b"".join(held)
+            starts = _line_starts(data, charset)
+            whole = int(starts[-1])
+            held = [data[whole:]]
+            size = searched = size - whole
+            yield Lines(data[:whole], starts + offset, size)
+            offset += whole
     if size:
-        yield Lines(_split(b"".join(held), charset), offset, offset + size)
+        data = b"".join(held)
+        yield Lines(data, np.append(_line_starts(data, charset), size) + offset)
 
 
-def _split(data: bytes, charset: Charset) -> list[bytes]:
-    if charset.encoding not in _WIDE:
-        # readlines() is several times faster, but knows only LF.
-        return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
-    unit = charset.unit
-    units = np.frombuffer(data, _WIDE[charset.encoding], len(data) // unit)
-    ends = (units[:-1] == 10) | ((units[:-1] == 13) & (units[1:] != 10))
-    edges = [0, *((np.flatnonzero(ends) + 1) * unit).tolist(), len(data)]
-    return [data[start:stop] for start, stop in itertools.pairwise(edges)]
+def _line_starts(data: bytes, charset: Charset) -> Numbers:
+    units = np.frombuffer(data, _WIDE.get(charset.encoding, "u1"), len(data) // charset.unit)
+    ends = units[:-1] == 10
+    if b"\r" in data:
+        ends |= (units[:-1] == 13) & (units[1:] != 10)
+    return np.append(0, (np.flatnonzero(ends) + 1) * charset.unit)

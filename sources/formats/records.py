@@ -16,8 +16,12 @@ from shardline.sources.formats.files import File, impostor, list_files, with_com
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
 
+_DEFAULT_LIMITS = Limits()
 
-def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = Limits()) -> Catalog:
+
+def open_records(
+    storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = _DEFAULT_LIMITS
+) -> Catalog:
     """List files of records, each a length and then that many bytes. The samples are those bytes.
 
     A file that ends inside a record is an error, after the records before it. Files may be compressed.
@@ -38,7 +42,7 @@ def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Li
     return _Records(storage, urls, with_compressed(".rec", ".records", ".bin"), facts, limits)
 
 
-def open_msgpack(storage: Storage, urls: Urls, *, limits: Limits = Limits()) -> Catalog:
+def open_msgpack(storage: Storage, urls: Urls, *, limits: Limits = _DEFAULT_LIMITS) -> Catalog:
     """List files of msgpack values, written one after another. The samples are those values.
 
     A folder gives its .msgpack, .mp and .msg files. The rest is as in `open_records`.

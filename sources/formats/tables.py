@@ -130,7 +130,8 @@ class _Tables(Catalog):
     def _runs(self, source: Source, part: int, wanted: Numbers, with_cursors: bool) -> Iterator[Run]:
         table, group, _ = self._parts[part]
         budget = _BATCH_RUN_BYTES if self._batched else _ROW_RUN_BYTES
-        samples = max(1, budget * group.rows // max(group.nbytes, group.rows) // self._unit)
+        # A footer understates repeated strings, so the rows are capped as well.
+        samples = max(1, min(budget * group.rows // max(group.nbytes, 1), budget // 32) // self._unit)
         rows = min(samples * self._unit, group.rows)
         with naming(f"{table.file.name}, row group {group.number}"), closing(source):
             for number, batch in enumerate(_regular(table.batches(source, group, rows), rows, group.rows)):

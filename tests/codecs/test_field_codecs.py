@@ -84,6 +84,11 @@ def test_text_as_windows_saves_it(encoding):
     assert decode("json", '{"a": "é"}\r\n'.encode(encoding)) == {"a": "é"}
 
 
+@pytest.mark.parametrize("text", ["café\0", "abc\0abc\0", "a line\n\0", "padded \0\0\0\0\0"])
+def test_a_stray_nul_is_not_taken_for_utf16(text):
+    assert decode("txt", text.encode()) == text
+
+
 def test_json_numbers_are_the_standard_library_s():
     rng = random.Random(0)
     texts = ["NaN", "-Infinity", "1e999", "-0", "-0.0", '"\\udc00"', '{"a":1,"a":2}', str(2**64), "1e-999"]
@@ -179,6 +184,9 @@ def test_unpacked_size_is_limited():
         ("json", b"", "empty"),
         ("json", b"{'a': 1}", "repr"),
         ("json", b'{"a": [1', "ends before"),
+        ("json", b"```json\n{}\n```", "Markdown"),
+        ("json", b"// note\n{}", "no comments"),
+        ("json", b"[1,]", "trailing comma"),
         ("json", b"[" * 100_000, "cannot be read"),
         ("npy", encode("npy", GRID)[:-1], "cut short"),
         ("npy", encode("npy", GRID) * 2, "several arrays"),

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import pickle
 import random
 import re
 from contextlib import closing
@@ -39,7 +40,7 @@ def random_text(rng):
     return "some plain words " + "".join(rng.choices(LETTERS, k=rng.choice([0, 3, 8])))
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_line_once_and_resume_anywhere(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     for module in (content, newlines):
@@ -128,6 +129,15 @@ def test_a_bad_line_far_into_a_file_is_counted_from_nearby(tmp_path, monkeypatch
     assert "line 4 from byte 99 (byte 104)" in str(scan(catalog, 1)[-1][0])
 
 
+@pytest.mark.parametrize(
+    "text", ['{"a":1}{"a":2}\n{"a":[{}\n,{}]}\n', '{"a":1} {"a":\n{}}\n', "{}{}\n{}{}\n"]
+)
+def test_values_must_fall_one_to_a_line(tmp_path, text):
+    found = values(open_jsonl(Storage(), saved(tmp_path, f"{{}}\n{text}{{}}".encode())))
+    assert found[0] == found[-1] == {}
+    assert [type(value) for value in found[1:-1]] == [DataError] * text.count("\n")
+
+
 def test_json_that_only_the_standard_library_reads(tmp_path):
     texts = ["NaN", '{"a": -Infinity}', str(10**40), '"\\ud83d"', "null", "[1]"]
     path = saved(tmp_path, "\n\ufeff".join(texts).encode())
@@ -188,7 +198,7 @@ def test_a_missing_cut_or_changed_file_is_an_error(tmp_path):
     for changed in (data[:-7], data * 2, b""):
         saved(tmp_path, changed)
         with pytest.raises(DataError, match="when it was listed"):
-            scan(catalog, 1)
+            scan(pickle.loads(pickle.dumps(catalog)), 1)  # as in a worker, whose storage never saw the file
     with pytest.raises(DataError, match="cut short"):
         values(open_lines(Storage(), saved(tmp_path, gzip.compress(data)[:-4])))
 

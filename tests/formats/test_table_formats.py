@@ -123,12 +123,12 @@ def test_a_huge_row_group_is_streamed(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_mistakes_are_named(tmp_path, kind):
     path = write(tmp_path / "table", sample_table(100), kind, 30)
-    with pytest.raises(UsageError, match="table has no column 'Token'. Did you mean 'tokens'"):
+    with pytest.raises(UsageError, match=r"table has no column 'Token'. Did you mean 'tokens'"):
         open_parquet(Storage(), path, columns=["Token"])
     data = path.read_bytes()
     for size in (0, 7, len(data) // 2, len(data) - 8, len(data) - 1):
         path.write_bytes(data[:size])
-        with pytest.raises(DataError, match="table (is empty|cannot be read.*cut short)"):
+        with pytest.raises(DataError, match=r"table (is empty|cannot be read.*cut short)"):
             open_parquet(Storage(), path)
     path.write_bytes(gzip.compress(data))
     with pytest.raises(UsageError, match="compressed"):
