@@ -1,7 +1,7 @@
 /* The tar reader's hot path: headers to members, and members to samples. _scan.pyi has the contracts.
  *
- * A walk gives up the GIL at most twice, whatever the number of members: once to follow the headers, and
- * once, when the bytes objects have been allocated, to fill them. */
+ * A walk gives up the GIL at most twice, whatever the number of members: once to follow the headers in a
+ * file, and once, when the bytes objects have been allocated, to fill the large ones. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -163,10 +163,10 @@ static PyObject *failure(int error) {
 }
 
 static PyObject *run_walk(Walk *w, Naming *naming) {
-    bool release = w->fd >= 0 || w->used >= WORTH_RELEASING;
-    PyThreadState *thread = release ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = w->fd >= 0 ? PyEval_SaveThread() : NULL;
     if (w->fd >= 0 && w->keep && naming->wanted == Py_None) announce(w);
     int status = follow(w);
+    stamp(w);
     if (thread) PyEval_RestoreThread(thread);
     if (status == FAILED) return failure(w->error);
 
@@ -175,13 +175,14 @@ static PyObject *run_walk(Walk *w, Naming *naming) {
     if (!members) return NULL;
     thread = deferred >= (w->fd >= 0 ? 1 : WORTH_RELEASING) ? PyEval_SaveThread() : NULL;
     int error = deferred ? deliver(w) : 0;
+    if (deferred) stamp(w);
     if (thread) PyEval_RestoreThread(thread);
     if (error) {
         Py_DECREF(members);
         return failure(error);
     }
-    return Py_BuildValue("NLLiN", members, (long long)w->position, (long long)loaded, status,
-                         detail_of(w, status, naming->path));
+    return Py_BuildValue("(NLLiN)(LL)", members, (long long)w->position, (long long)loaded, status,
+                         detail_of(w, status, naming->path), (long long)w->file_size, (long long)w->modified);
 }
 
 static PyObject *walk(PyObject *module, PyObject *args) {

@@ -23,12 +23,12 @@ def walk(
     rule: Callable[[str], tuple[str, str] | None] | None,
     path: bytes,
     /,
-) -> tuple[list[_Member], int, int, int, Any]:
+) -> tuple[tuple[list[_Member], int, int, int, Any], tuple[int, int]]:
     """Read the ordinary members that start in `span` bytes from `position` and lie before `end`.
 
     `source` is a file descriptor, or the bytes from `position` on. `path`, unless empty, is the name of
     members that have no extension header. Returns the members, the position after them, the bytes
-    of content loaded, the reason for stopping, and its detail.
+    of content loaded, the reason for stopping, and its detail; and a file's size and time of change.
     """
 
 def group(

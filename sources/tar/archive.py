@@ -26,17 +26,18 @@ def is_header(data: bytes) -> bool:
 class FileBytes:
     """A local file, read with `pread`."""
 
-    def __init__(self, descriptor: int, name: str, stop: int | None) -> None:
+    def __init__(self, descriptor: int, size: int, name: str, stop: int | None) -> None:
         self._descriptor, self._name = descriptor, name
         self.offset = 0  # of the last peek: a stream could not go back before it
-        self._stat = os.fstat(descriptor)
-        self.end = min(self._stat.st_size, NO_END if stop is None else stop)
+        self.end = min(size, NO_END if stop is None else stop)
+        self._size = size
+        self._modified: int | None = None
 
-    def check(self) -> None:
-        """Raise if the file was written to since it was opened. Streams see to that themselves."""
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self._stat.st_size, self._stat.st_mtime_ns):
+    def check(self, size: int, modified: int) -> None:
+        """Raise if the file was written to while it was read. Streams see to that themselves."""
+        if size != self._size or self._modified not in (None, modified):
             raise OSError("the file changed while it was read. Write new data under new names")
+        self._modified = modified
 
     def window(self, offset: int, size: int) -> int | memoryview:
         """What `_scan.walk` reads from."""
@@ -154,7 +155,7 @@ class Archive:
         if descriptor is None:
             data = StreamBytes(self._stream, self._first, self.stop)
         else:
-            data = FileBytes(descriptor, self.name, self.stop)
+            data = FileBytes(descriptor, self.size or os.fstat(descriptor).st_size, self.name, self.stop)
         if descriptor is not None or not self._first:
             head = data.peek(0, BLOCK)
         elif self.stop is not None and is_header(data.peek(self._first, BLOCK)):

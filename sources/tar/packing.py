@@ -10,7 +10,7 @@ from shardline.sources.tar import _scan
 from shardline.sources.tar.archive import BLOCK, NO_END, Archive
 from shardline.sources.tar.grouping import Keys, Shape, unsorted
 from shardline.sources.tar.options import TarOptions
-from shardline.sources.tar.walker import Batch, Member, Walker
+from shardline.sources.tar.walker import Batch, Boundary, Member, Walker
 
 _TAIL_BYTES = 1 << 19
 # Formats that stand in for each other: a shard of lone photos in two of them is no sign of trouble.
@@ -43,10 +43,10 @@ def _last_fields(archive: Archive, options: TarOptions) -> set[str]:
     at = _scan.find_header(tail, 0)
     if at < 0:
         return set()
-    found = _scan.walk(
+    (found, *_), _ = _scan.walk(
         memoryview(tail)[at:], 0, NO_END, len(tail), NO_END, NO_END, False, None, options.rule, b""
     )
-    return {member[1] for member in found[0][1:] or found[0]}  # the first may have lost its long name
+    return {member[1] for member in found[1:] or found}  # the first may have lost its long name
 
 
 def _first_repeat(archive: Archive, options: TarOptions) -> DataError | None:
@@ -55,7 +55,7 @@ def _first_repeat(archive: Archive, options: TarOptions) -> DataError | None:
     with closing(Archive(archive.storage, archive.url)) as again:
         for event in Walker(again, replace(options, fields=frozenset()), "nothing", options.rule):
             members += event.members if isinstance(event, Batch) else []
-            end = None if isinstance(event, Batch) else event.offset
+            end = event.offset if isinstance(event, Boundary) else None
             _, keys, _, shapes, used = _scan.group(members, "", end)
             first = 0
             for key, shape in zip(keys, shapes):

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -47,6 +48,7 @@ typedef struct {
     Entry special;
     int64_t detail; /* SHORT: the offset wanted. BAD, OVERSIZE: the header's offset. */
     int64_t oversize;
+    int64_t file_size, modified; /* The file's, after the last read. */
     int error; /* FAILED: an errno, or -1 if the file shrank. */
 } Walk;
 
@@ -214,6 +216,19 @@ static int deliver(const Walk *w) {
         reached = e->data + e->size;
     }
     return n ? read_together(w, first, w->count, vectors, n) : 0;
+}
+
+/* Done here because os.fstat would give up the GIL once more. */
+static void stamp(Walk *w) {
+    struct stat s;
+    if (w->fd < 0 || fstat(w->fd, &s)) return;
+#ifdef __APPLE__
+    struct timespec time = s.st_mtimespec;
+#else
+    struct timespec time = s.st_mtim;
+#endif
+    w->file_size = s.st_size;
+    w->modified = (int64_t)((uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec);
 }
 
 /* Hopping from header to header defeats the kernel's own read-ahead on a cold file. */

@@ -132,7 +132,7 @@ class Walker:
         whole_block = self._archive.stop is not None and self._archive.stop - self.position <= 3 * RUN_BYTES
         window = source.window(self.position, need)
         try:
-            result = _scan.walk(
+            result, stamp = _scan.walk(
                 window,
                 self.position,
                 source.end,
@@ -145,7 +145,7 @@ class Walker:
                 self._path,
             )
             if isinstance(source, FileBytes):
-                source.check()
+                source.check(*stamp)
         except OSError as error:
             raise unreadable(self._name, self.position, error) from None
         return result

@@ -1,13 +1,17 @@
+import gc
 import io
 import itertools
 import os
 import random
 import shutil
 import subprocess
+import sys
 import tarfile
 import zlib
+from contextlib import closing
 
 import pytest
+from faulty_http import serve
 from tar_making import Streamed, assert_resumes, errors, flat, link, numbered, pack, plain, read, save, values
 
 from shardline.sources import compression
@@ -90,6 +94,33 @@ def test_a_file_that_is_rewritten_during_a_scan(tmp_path):
     path.write_bytes(pack(flat(numbered(41, 100_000))))
     with pytest.raises(DataError, match="changed while"):
         list(runs)
+
+
+@pytest.mark.parametrize("kind", [None, "gzip"])
+def test_over_http(tmp_path, kind):
+    samples = mixed_sizes(2, 30)
+    data = pack([*flat(samples), *([] if kind else [link("z.jpg", "d/0.jpg")])], tarfile.PAX_FORMAT, 0.5)
+    samples += [] if kind else [("z", {"jpg": samples[0][1]["jpg"]})]
+    path, storage = save(tmp_path, squeeze(kind, data) if kind else data), Storage()
+    with serve(tmp_path) as server, closing(storage):
+        url = f"{server.url}/{path.name}?token=secret"
+        assert read(storage, url) == samples
+        assert "secret" not in values(storage, url)[0][0]["__url__"]
+        offsets = layout(storage, url, TarOptions()).offsets.tolist()
+        assert read(storage, url, offsets[-2]) == samples[-1:]
+        assert read(storage, url, offsets[5], offsets[9]) == samples[5:9]
+        assert read(storage, url, offsets[-3], offsets[-1]) == samples[-2:]
+
+
+def test_scanning_leaks_no_objects(tmp_path):
+    path, storage = save(tmp_path, pack(flat(mixed_sizes(3, 10) + numbered(200)))), Storage()
+    blocks = []
+    for _ in range(8):
+        read(storage, path)
+        read(storage, path, key=lambda name: split_name(name), fields=frozenset({"cls"}))
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[-1] - blocks[2] < 200
 
 
 def test_a_pipe(tmp_path):
