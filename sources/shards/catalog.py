@@ -149,7 +149,7 @@ class ShardCatalog(Catalog):
             reading = shard.scan()
             return Reading(counting.indexed_rows(shard, reading, rows), reading.close)
         request = RangeRequest(shard, rows)
-        if self._storage.is_local(shard.folder):
+        if self._storage.is_local(shard.folder) or request.is_ready():
             with suppress(ShardlineError):  # raised again when the reading's turn comes
                 request.start()
         else:
@@ -162,7 +162,7 @@ class ShardCatalog(Catalog):
 
     @cached_property
     def _empty_neighbours(self) -> dict[int, list[int]]:
-        """Nobody reads a shard that is counted as empty, so the reader of a neighbour's last row checks it."""
+        """Nobody reads a shard counted as empty, so the reader of a neighbour's last row checks it."""
         neighbours: dict[int, list[int]] = {}
         if self.counts is not None:
             full, empty = np.flatnonzero(self.counts), np.flatnonzero(self.counts == 0)

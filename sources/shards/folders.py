@@ -26,7 +26,6 @@ SUFFIXES = (
 
 # These sign one object's path, so the same query on another name is refused.
 _SIGNED = re.compile(r"[?&](?:(?:x-[a-z]+-|q-)?signature=|sr=b(?:&|$))", re.IGNORECASE)
-_SPECIAL = re.compile(r"[?%]|::|^pipe:|^-$")
 
 
 @dataclass
@@ -50,7 +49,7 @@ def group(urls: Sequence[str]) -> list[Folder]:
     """The folders of `urls`, in order of appearance. All commands share one that has no URL."""
     folders: dict[str, Folder] = {}
     for part, url in enumerate(urls):
-        if not _SPECIAL.search(url):  # the general case costs several times as much
+        if not ("?" in url or "%" in url or "::" in url or is_command(url)):  # several times faster
             head, slash, name = url.rpartition("/")
             place = path = head + slash or "./"
         elif is_command(url):

@@ -48,8 +48,9 @@ def _whole(value: Any, what: str) -> int:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found and found[name] != value:
             raise ValueError(f"{redact(name)!r} appears twice, with different values")
+        found[name] = value
     return found
 
 
@@ -67,7 +68,8 @@ def _document(data: bytes, url: str) -> Any:
         except yaml.YAMLError as error:
             raise ValueError(f"it is not YAML ({' '.join(str(error).split())})") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg}: line {error.lineno}, column {error.colno})") from None
+        place = f"line {error.lineno}, column {error.colno}, at {error.doc[error.pos : error.pos + 3]!r}"
+        raise ValueError(f"it is not plain JSON, without comments ({error.msg}: {place})") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not {error.encoding}: save it as UTF-8") from None
     except RecursionError:
@@ -221,8 +223,9 @@ def found_counts(storage: Storage, folder: Folder, answers: Sequence[bytes | Non
             complaints.append(str(error) if kind in _PER_SHARD else f"{redact(url)}: {error}")
     if complaints:
         warnings.warn(
-            f"Sample counts were found but not used. {'; '.join(complaints)}. Without counts there is no len() "
-            "and ranks may end unevenly. Correct the file, run `shardline index URLS`, or pass index=False.",
+            f"Sample counts were found but not used. {'; '.join(complaints)}. Without counts there is no "
+            "len() and ranks may end unevenly. Correct the file, run `shardline index URLS`, or pass "
+            "index=False.",
             ShardlineWarning,
             stacklevel=2,
         )

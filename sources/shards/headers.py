@@ -12,7 +12,7 @@ _FILE_SUM = _FIXED_SUM + ord("0")
 
 
 def header(name: bytes, size: int) -> bytes:
-    """What precedes a regular file's data: one ustar block, after a PAX header only if that cannot hold it."""
+    """What precedes a regular file's data: a ustar block, after a PAX header only if one is needed."""
     if len(name) <= 100 and size < _MAX_SIZE:
         octal = b"%011o\0" % size
         checksum = _FILE_SUM + sum(name) + sum(octal)

@@ -137,7 +137,8 @@ def index_shard(
             file.write(data)
     except OSError as error:
         raise UsageError(
-            f"Cannot write the index into {redact(home)}: {error}. Pass another folder for it as out= (--out)."
+            f"Cannot write the index into {redact(home)}: {error}. Pass another folder for it as out= "
+            "(--out)."
         ) from None
     return entry
 

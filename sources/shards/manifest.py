@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 import warnings
 import zlib
@@ -24,7 +25,7 @@ _HEADER = struct.Struct("<8sII")
 _RECORD = struct.Struct("<QQIIQ")
 _MAX_NAME = 1024
 _MAX_INFLATED = 1 << 30
-_ROUNDS = 50
+_ROUNDS, _ATTEMPTS = 50, 8
 
 
 def encode(entries: Iterable[Entry]) -> bytes:
@@ -144,8 +145,8 @@ def update_manifest(
         with storage.create(join(folder, NAME), overwrite=True) as file:
             file.write(encode(wanted.values()))
     warnings.warn(
-        f"Other writers keep changing {redact(folder)}, so its manifest may lag behind. The last one to close "
-        "completes it, and so does: shardline index URLS",
+        f"Other writers keep changing {redact(folder)}, so its manifest may lag behind. The last one to "
+        "close completes it, and so does: shardline index URLS",
         ShardlineWarning,
         stacklevel=2,
     )
@@ -153,23 +154,32 @@ def update_manifest(
 
 def _entry_if_sound(storage: Storage, folder: str, name: str) -> Entry:
     try:
-        return load_entry(storage, folder, name) or unindexed(name)
+        with _current(storage) as view:
+            return load_entry(view, folder, name) or unindexed(name)
     except StaleIndexError:  # reported to whoever opens that shard
         return unindexed(name)
 
 
 def _load_unless_damaged(storage: Storage, folder: str) -> dict[str, Entry] | None:
-    for last in (False, False, False, True):
+    failures = 0
+    while True:
         try:
-            return load(storage, folder)
+            with _current(storage) as view:
+                return load(view, folder)
         except _NewerFormat:
             raise
         except StaleIndexError:
-            break
+            return None
         except ReadError:  # another writer may have replaced it in the middle of the read
-            if last:
+            if (failures := failures + 1) == _ATTEMPTS:
                 raise
-    return None
+
+
+def _current(storage: Storage) -> Storage:
+    """A storage that sees files as they are now. `storage` holds to the version that it saw first."""
+    view = copy.copy(storage)
+    view.cache = None
+    return view
 
 
 def names_in(storage: Storage, folder: str) -> set[str]:

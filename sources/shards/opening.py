@@ -20,6 +20,7 @@ from shardline.sources.storage import Storage, Urls, basename, join, redact, sib
 from shardline.sources.storage.urls import WEB, scheme, split_query
 from shardline.sources.tar import TarOptions
 
+_FEW = 16  # up to so many web URLs without an extension are each tried as a folder
 _LEVELS = ("nothing", "counts", "offsets")
 
 
@@ -70,9 +71,9 @@ def open_shards(
     )
     if known is not None and _LEVELS.index(catalog.known) < _LEVELS.index(known):
         raise StateError(
-            f"The checkpoint was made when the shards' {known} were known, and now they are not, so the order "
-            f"would differ ({catalog.names[0]}). Restore the index (shardline index URLS), or pass index= and "
-            "counts= as before."
+            f"The checkpoint was made when the shards' {known} were known, and now they are not, so the "
+            f"order would differ ({catalog.names[0]}). Restore the index (shardline index URLS), or pass "
+            "index= and counts= as before."
         )
     return catalog
 
@@ -98,7 +99,7 @@ class _Finder:
         shards: list[str] = []
         plain: list[str | os.PathLike[str]] = []
         for item in items:
-            listed = self._listed(item) if isinstance(item, str) else None
+            listed = self._listed(item, len(items) <= _FEW) if isinstance(item, str) else None
             if listed is None:
                 plain.append(item)
             else:
@@ -106,13 +107,14 @@ class _Finder:
                 plain = []
         return shards + self._storage.expand(plain, SUFFIXES) if plain or not shards else shards
 
-    def _listed(self, url: str) -> list[str] | None:
+    def _listed(self, url: str, guess: bool) -> list[str] | None:
         if url.endswith(SUFFIXES) or not self._wanted or scheme(url) not in WEB:
             return None
         head = split_query(url)[0]
         is_manifest = basename(url) == manifest.NAME
         certain = is_manifest or head.endswith("/")
-        if re.search("[{*]", url) or not (certain or head.count("/") == 2 or "." not in basename(url)):
+        likely = guess and (head.count("/") == 2 or "." not in basename(url))
+        if re.search("[{*]", url) or not (certain or likely):
             return None
         folder = sibling(url, "") if is_manifest else join(url, "")
         if not certain and not group([join(folder, "x")])[0].searchable:
@@ -122,8 +124,9 @@ class _Finder:
             return [join(folder, name) for name in entries]
         if certain and not self._can_list(folder):
             raise NotFoundError(
-                f"{redact(folder)} cannot be listed over HTTP, and has no {manifest.NAME} that names its shards. "
-                "Name them with a pattern, such as train-{0000..0099}.tar, or index them where they are stored."
+                f"{redact(folder)} cannot be listed over HTTP, and has no {manifest.NAME} that names its "
+                "shards. Name them with a pattern, such as train-{0000..0099}.tar, or index them where they "
+                "are stored."
             )
         return None
 
@@ -166,9 +169,10 @@ class _Finder:
             lacking = [n for part, n in zip(folder.parts, folder.names) if indexes[part] is None]
             if lacking and self._root is not None:
                 raise UsageError(
-                    f"{redact(self._root)} holds no index of {lacking[0]} in {redact(folder.url) or 'a command'}. "
-                    f"Build it (shardline index URLS --out {redact(self._root)}). If the shards have moved, pass "
-                    "the subfolder that holds their manifest as index=. Commands cannot be indexed."
+                    f"{redact(self._root)} holds no index of {lacking[0]} in "
+                    f"{redact(folder.url) or 'a command'}. Build it (shardline index URLS --out "
+                    f"{redact(self._root)}). If the shards have moved, pass the subfolder that holds their "
+                    "manifest as index=. Commands cannot be indexed."
                 )
             if lacking and (any(indexes) or found or self._manifests.get(folder.url, ("", None))[1]):
                 _warn_of_partial_index(folder, lacking, counted=bool(claims or counts))

@@ -30,6 +30,11 @@ class PageCache:
         self._coming: dict[_Key, threading.Event] = {}
         self._bytes = 0
 
+    def holds(self, folder: str, entry: Entry, kind: int, numbers: range) -> bool:
+        """Whether `get` would return at once."""
+        source = hash((folder, entry))
+        return all((source, kind, number) in self._pages for number in numbers)
+
     def get(
         self, folder: str, entry: Entry, kind: int, numbers: range, place: Callable[[int], tuple[int, int]]
     ) -> list[bytes]:
@@ -91,7 +96,8 @@ class PageCache:
         except NotFoundError:
             raise StaleIndexError(
                 f"The manifest lists {entry.name}, but {redact(url)} is missing. Copy the "
-                f"*{sidecar.SUFFIX} files along with the shards, run `shardline index URLS`, or pass index=False."
+                f"*{sidecar.SUFFIX} files along with the shards, run `shardline index URLS`, or pass "
+                "index=False."
             ) from None
         pages = {}
         for number in numbers:

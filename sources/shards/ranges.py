@@ -15,9 +15,9 @@ from shardline.sources.catalog import Reading, Run, consecutive
 from shardline.sources.errors import DataError, LimitError, ReadError
 from shardline.sources.hashing import Numbers
 from shardline.sources.shards import trimming
-from shardline.sources.shards.pages import Table
+from shardline.sources.shards.pages import Table, page_numbers
 from shardline.sources.shards.shard import IndexedShard, choose
-from shardline.sources.shards.sidecar import CHECKSUMS, KEYS, MEMBERS
+from shardline.sources.shards.sidecar import CHECKSUMS, KEYS, MEMBERS, OFFSETS
 from shardline.sources.storage import redact
 
 # Reading through a gap of up to so many bytes costs less than another request.
@@ -42,14 +42,19 @@ def neighbourhoods(rows: Numbers) -> list[Numbers]:
     return np.split(rows, np.flatnonzero(np.diff(rows) > _FAR_ROWS) + 1)
 
 
+def _details(shard: IndexedShard) -> tuple[int, ...]:
+    """The kinds of page, besides offsets, that reading the shard needs."""
+    if trimming.applies(shard):
+        return MEMBERS, KEYS
+    return (MEMBERS,) if shard.entry.flags & CHECKSUMS else ()
+
+
 def fetch_pages(shard: IndexedShard, rows: Numbers) -> Table:
     """Fetch all that reading a neighbourhood of rows needs from the sidecar."""
     start, stop = int(rows[0]), int(rows[-1]) + 1
     table = shard.table(start, stop)
-    if (trims := trimming.applies(shard)) or shard.entry.flags & CHECKSUMS:
-        table.load(MEMBERS, start, stop)
-    if trims:
-        table.load(KEYS, start, stop)
+    for kind in _details(shard):
+        table.load(kind, start, stop)
     return table
 
 
@@ -62,6 +67,15 @@ class RangeRequest:
         self._lock = threading.Lock()  # never held during a request, so that close() does not wait
         self._waiting: deque[_Span] | None = None
         self._open: deque[tuple[_Span, Reading]] = deque()
+
+    def is_ready(self) -> bool:
+        """Whether `start` would find its pages in the cache, and so not wait."""
+        shard = self._shard
+        return all(
+            shard.pages.holds(shard.folder, shard.entry, kind, page_numbers(int(rows[0]), int(rows[-1]) + 1))
+            for kind in (OFFSETS, *_details(shard))
+            for rows in neighbourhoods(self._rows)
+        )
 
     def start(self) -> None:
         if self._waiting is None:
@@ -145,7 +159,7 @@ class RangeRequest:
         return row, None
 
     def _salvage(self, span: _Span) -> Iterator[Run]:
-        """Read a span that failed by halves, so that only the samples that are damaged themselves are lost."""
+        """Read a span that failed by halves, so that only the damaged samples are lost."""
         stack = [span]
         while stack:
             table, start, stop = span = stack.pop()
@@ -173,7 +187,7 @@ class RangeRequest:
         ends = {(key, table.offset(start + at + 1)) for at, key in enumerate(table.keys(start, stop))}
         keys = {key for key, _ in ends}
         with closing(self._scan(_Span(table, start, stop))) as reading:
-            found = []
+            found: list[tuple[str, int, bool]] = []
             try:
                 for run in reading:
                     found += zip(run.keys, run.cursors, (isinstance(v, DataError) for v in run.values))

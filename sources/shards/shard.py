@@ -98,8 +98,9 @@ class IndexedShard:
                 if field in sample and zlib.crc32(sample[field]) != crc:
                     damaged = True
                     values[at] = DataError(
-                        f"{redact(self.url)}, key {run.keys[at]!r}: the field {field!r} at byte {offset:,} does "
-                        "not match its checksum in the index. Restore the shard, or skip damage with on_error=."
+                        f"{redact(self.url)}, key {run.keys[at]!r}: the field {field!r} at byte {offset:,} "
+                        "does not match its checksum in the index. Restore the shard, or skip damage with "
+                        "on_error=."
                     )
                     break
         return run._replace(values=values, damaged=damaged)

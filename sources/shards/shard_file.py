@@ -114,8 +114,8 @@ class ShardFile:
     def add(self, sample: Packed) -> None:
         if sample.key in self._keys:
             raise UsageError(
-                f"The key {sample.key!r} is already in {redact(self.url)}. Readers would merge the two samples "
-                "or take them for an unsorted archive. Give each sample its own key."
+                f"The key {sample.key!r} is already in {redact(self.url)}. Readers would merge the two "
+                "samples or take them for an unsorted archive. Give each sample its own key."
             )
         self._keys.add(sample.key)
         offset, members = self.offset, []

@@ -54,7 +54,7 @@ def scan(shard: IndexedShard, table: Table, start: int, stop: int) -> Reading:
 def _assembled(
     url: str, pieces: list[Reading], keys: list[str], members: list[list[Member]], cursors: list[int]
 ) -> Iterator[Run]:
-    """One run of whole samples, or none if anything is amiss: the caller then reads every byte, and judges."""
+    """One run of whole samples, or none if anything is amiss: the caller then reads every byte."""
     samples: list[dict[str, Any]] = [{"__key__": key, "__url__": url} for key in keys]
     at = 0
     for part in (value for piece in pieces for run in piece for value in run.values):

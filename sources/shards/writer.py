@@ -51,8 +51,8 @@ def _parse(pattern: str | os.PathLike[str]) -> _Pattern:
     rest = _NUMBER.sub("", name)
     if not name or len(places) > 1 or re.search(r"[{}]|%\d*[dis]", rest) or _NUMBER.search(folder):
         raise UsageError(
-            f"Cannot number shards by {redact(pattern)}. Put one %06d, {{:06d}} or {{000000..}} in the file's "
-            "name, as in data/train-%06d.tar."
+            f"Cannot number shards by {redact(pattern)}. Put one %06d, {{:06d}} or {{000000..}} in the "
+            "file's name, as in data/train-%06d.tar."
         )
     if not places:
         return _Pattern(path, "", query, None, 0, 0)
@@ -140,8 +140,8 @@ class ShardWriter:
         self._existing = self._pattern.numbers(names_in(self._storage, self._folder))
         if self._existing and not (overwrite or (append and not single)):
             raise ExistsError(
-                f"{redact(self._pattern.url(self._existing[0]))} exists. Pass append=True with a numbered pattern "
-                "to add shards, overwrite=True to replace them, or another pattern."
+                f"{redact(self._pattern.url(self._existing[0]))} exists. Pass append=True with a numbered "
+                "pattern to add shards, overwrite=True to replace them, or another pattern."
             )
         self._number = self._existing[-1] + 1 if append and self._existing else self._pattern.first
         self._closed = False
@@ -221,10 +221,13 @@ class ShardWriter:
 
     def _remove_old(self) -> None:
         """Without this, a shorter dataset would end in the old one's samples."""
+        following = self._number
         for number in self._existing if self._overwrite else ():
-            if number >= self._number:
+            # A number that outgrows its width, after a gap, may be another pattern's: "w1%d" and "w11%d".
+            if number == following or following < number < 10 ** (self._pattern.width or 0):
                 remove_sidecar(self._storage, self._pattern.url(number))
                 self._storage.remove(self._pattern.url(number))
+                following = number + 1
 
     def __enter__(self) -> ShardWriter:
         return self
@@ -236,8 +239,8 @@ class ShardWriter:
     def __del__(self) -> None:
         if not getattr(self, "_closed", True) and self.samples and os.getpid() == self._pid:
             warnings.warn(
-                f"A ShardWriter was not closed: its last {self._file.samples if self._file else 0} samples are "
-                "lost, and the manifest was not updated. Use it in a `with` block, or call close().",
+                f"A ShardWriter was not closed: its last {self._file.samples if self._file else 0} samples "
+                "are lost, and the manifest was not updated. Use it in a `with` block, or call close().",
                 ShardlineWarning,
                 stacklevel=1,
             )

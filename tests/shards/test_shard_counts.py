@@ -82,6 +82,7 @@ def test_equal_names_in_two_folders(tmp_path):
         (b'{"00000.tar": 3,}', "line 1"),
         (b'{"00000.tar": 3, "00000.tar": 4}', "twice"),
         (b'{"00000.tar": "1,000"}', "not a whole number"),
+        (b'{"00000.tar": NaN}', "not a possible"),
         (b'{"shardlist": [{"url": "a"}]}', "nsamples"),
         (b'{"splits": 3}', "layout"),
         (b'{"datasets": [{"source_url": "http://127.0.0.1/x.json"}]}', "not relative"),

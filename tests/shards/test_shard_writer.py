@@ -225,3 +225,19 @@ def test_any_fsspec_url(tmp_path):
     urls = write(f"memory://{tmp_path.name}/s-%d.tar", make(5), max_count=2)
     catalog = opened(f"memory://{tmp_path.name}/")
     assert (len(urls), catalog.known, everything(catalog)) == (3, "offsets", make(5))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_one_storage_updates_a_manifest_that_others_have_replaced(tmp_path, remote):
+    folder = f"memory://{tmp_path.name}" if remote else str(tmp_path)
+    with Storage() as storage:
+        for n in range(3):
+            update_manifest(storage, folder, [write_shard(storage, f"{folder}/a{n}.tar", make(1, n))])
+            write(f"{folder}/b{n}.tar", make(2, 10 + 2 * n))
+    assert list(listed(folder).values()) == [1, 1, 1, 2, 2, 2]
+
+
+def test_overwrite_spares_a_pattern_that_looks_alike(tmp_path):
+    write(tmp_path / "w11%03d.tar", make(1))
+    write(tmp_path / "w1%03d.tar", make(1, 1), overwrite=True)
+    assert list(listed(tmp_path)) == ["w1000.tar", "w11000.tar"]

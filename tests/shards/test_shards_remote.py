@@ -19,18 +19,19 @@ def storage():
         yield storage
 
 
-def test_a_hundred_thousand_shards_cost_one_request(tmp_path, storage):
-    entries = [sidecar.Entry(f"{n:06d}.tar", 10_000, 1_100_000_000, 0, n, n) for n in range(100_000)]
+def test_a_large_dataset_costs_one_request_and_under_a_kilobyte_a_shard(tmp_path, storage):
+    entries = [sidecar.Entry(f"{n:06d}.tar", 100_000, 11 * 10**9, 0, n, n) for n in range(10_000)]
     (tmp_path / manifest.NAME).write_bytes(manifest.encode(entries))
     with serve(tmp_path) as server:
+        storage.exists(server.url + "/0.tar")  # imports the client
         tracemalloc.start()
         try:
-            catalog = opened(server.url + "/{000000..099999}.tar", storage=storage)
+            catalog = opened(server.url + "/{000000..009999}.tar", storage=storage)
             assert catalog.describe()["samples"] == 10**9
-            assert tracemalloc.get_traced_memory()[1] < 100e6
+            assert tracemalloc.get_traced_memory()[1] < 1000 * len(entries)
         finally:
             tracemalloc.stop()
-        assert server.requests == 1
+        assert server.requests == 2
 
 
 @pytest.mark.parametrize("path", ["/d/", "/d", "/d/shardline.manifest", "/d/?token=abc", "/d/s {0..11}.tar"])
