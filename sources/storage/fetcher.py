@@ -62,7 +62,7 @@ class Feed:
 
 class Fetcher:
     def __init__(self, read_ahead: int, connections: int) -> None:
-        self._page = min(_PAGE, max(4096, read_ahead // 16 // 4096 * 4096))
+        self._page = min(_PAGE, max(4096, read_ahead // max(16, 2 * connections) // 4096 * 4096))
         self._budget = max(1, read_ahead // self._page)  # this and all reservations count pages
         self._request = max(1, min(self._budget // connections, _LONGEST_REQUEST // self._page))
         self._connections = connections

@@ -61,7 +61,7 @@ def _patterns(urls: Urls, limits: Limits) -> Iterator[list[str]]:
     if isinstance(urls, bytes) or not isinstance(urls, str | os.PathLike | Iterable):
         raise UsageError(f"URLs are a string, a path or a list of them, not {type(urls).__name__}.")
     if isinstance(urls, set | frozenset):  # its order differs between processes
-        urls = sorted(map(os.fspath, urls), key=natural)
+        urls = sorted(urls, key=lambda url: natural(str(url)))
     for item in [urls] if isinstance(urls, str | os.PathLike) else urls:
         if isinstance(item, os.PathLike):
             path = os.fsdecode(item)
@@ -100,7 +100,7 @@ def _braces(pattern: str, limits: Limits) -> list[str]:
     try:
         limits.check("brace_expansion", _count(pattern), f"URLs in {redact(pattern)}")
         return list(braceexpand.braceexpand(pattern, escape="\\{" in pattern or "\\}" in pattern))
-    except (braceexpand.UnbalancedBracesError, RecursionError):
+    except (ValueError, RecursionError):
         pass  # raised below, since the library's message shows the URL's secrets
     raise UsageError(f"{redact(pattern)} has unbalanced braces. Write a range as {{000..123}}.")
 

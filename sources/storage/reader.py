@@ -10,6 +10,7 @@ from shardline.sources.storage.backends.base import Body, Failure
 from shardline.sources.storage.session import Session
 from shardline.sources.storage.urls import is_command, origin, redact
 
+_SCRATCH = 256 << 10
 _FAR = 16 << 20  # skipping this much on a server without ranges is worth a warning
 
 
@@ -74,6 +75,8 @@ class Reader:
         if behind and self._body.ranged:
             self.close()
             return 0
+        if len(buffer) < min(behind, _SCRATCH):
+            buffer = memoryview(bytearray(min(behind, _SCRATCH)))
         wanted = behind or (len(buffer) if self.stop is None else self.stop - self.position)
         count = self._body.readinto(buffer[:wanted])
         self._session.count("bytes", count)

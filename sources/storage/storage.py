@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import tempfile
 import threading
@@ -146,7 +145,7 @@ class Storage:
             return live
         pool = self._group.pool()
         session = Session(self._options, self.transport, self.counters, pool.clients)
-        cache = self.cache and CacheFolder(self.cache, self._made, session.warn_once)
+        cache = CacheFolder(self.cache, self._made, session.warn_once) if self.cache else None
         with pool.lock:
             live = self._lives.setdefault(process, _Live(session, pool, cache))
             pool.users.add(live)
@@ -260,7 +259,7 @@ class Storage:
                 raise read_only(url)
             if not overwrite and self.exists(url):
                 raise exists_error(url)
-            file, path = cast(io.FileIO, tempfile.TemporaryFile(buffering=0)), None  # noqa: SIM115
+            file, path = tempfile.TemporaryFile(buffering=0), None  # noqa: SIM115
             publish = partial(self._upload, url, file, overwrite)
 
         def commit() -> None:
@@ -276,7 +275,7 @@ class Storage:
             )
 
     def close(self) -> None:
-        """End this storage's streams and forget versions. The last of those that share also ends the threads."""
+        """End this storage's streams and forget versions. The last of a sharing group ends the threads."""
         if live := self._lives.pop(os.getpid(), None):
             live.close()
 

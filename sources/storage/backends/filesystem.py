@@ -57,6 +57,9 @@ def _failure(error: Exception, url: str) -> Failure:
         chain.append(chain[-1].__cause__)
     root = chain[-1]
     reason = scrub(f"{type(root).__name__}: {root}", url).rstrip(".: ")
+    names = " ".join(kind.__name__ for link in chain for kind in type(link).__mro__)
+    if "HttpProcessingError" in names:  # aiohttp gives a cut or garbled answer the code 400
+        return Failure("the answer was cut short", transient=True)
     if status := next(filter(None, map(_status, chain)), None):
         response = getattr(root, "response", None)
         wait = ""
@@ -65,7 +68,6 @@ def _failure(error: Exception, url: str) -> Failure:
             wait = response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after", "")
         reason = f"HTTP {status} {reason.removeprefix(str(status))}".strip()
         return Failure(reason, status=status, wait=float(wait) if wait.isdecimal() else 0.0)
-    names = " ".join(kind.__name__ for link in chain for kind in type(link).__mro__)
     if any(word in names for word in ("Connector", "EndpointConnection", "ConnectionRefused", "gaierror")):
         return Failure(reason, unreachable=True)
     if any(word in names for word in _NETWORK):

@@ -126,7 +126,7 @@ class S3(Backend):
         pinned = {"IfMatch": f'"{version}"'} if version else {}
         span = f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
-            return _Object(url, self._call(url, "get_object", keyed=True, Range=span, **pinned))
+            return _Object(url, self._call(url, "get_object", Range=span, **pinned))
         except Failure as failure:
             if failure.status == 412:
                 raise replaced(url) from None
@@ -181,8 +181,9 @@ class S3(Backend):
             raise
 
     def _publish(self, url: str, mark: str, overwrite: bool, method: str, **arguments: Any) -> None:
+        condition: dict[str, Any] = {} if overwrite else {"IfNoneMatch": "*"}
         try:
-            self._call(url, method, **arguments, **({} if overwrite else {"IfNoneMatch": "*"}))
+            self._call(url, method, **arguments, **condition)
             return
         except Failure as failure:
             if failure.status == 409:  # another write to the key is in flight
