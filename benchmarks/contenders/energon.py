@@ -2,7 +2,8 @@
 
 As its manual advises: a prepared crude dataset with automatic decoding off, so that the window holds encoded
 samples; a stateless task encoder; and 100 samples a sequence. Images go to torchvision's decoder. The plain
-loader is used, which keeps no checkpoints, and its watchdog is off.
+loader is used, which keeps no checkpoints, without its watchdog, and without the full garbage collection that
+would weigh on the start of each short pass.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any
 
 from megatron import energon
 from megatron.energon.flavors import BaseWebdatasetFactory
+from megatron.energon.savable_loader import BasicDataLoader
 
 from benchmarks.contenders import Job, transforms
 from benchmarks.data.dataset import Dataset
@@ -83,7 +85,7 @@ def train(job: Job) -> Any:
             repeat=False,
             **shared,
         )
-    return _Unwrapped(energon.get_loader(dataset, watchdog_timeout_seconds=None))
+    return _Unwrapped(BasicDataLoader(dataset, gc_collect_every_n_steps=0, watchdog_timeout_seconds=None))
 
 
 evaluate = small = train

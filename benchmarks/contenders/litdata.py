@@ -23,7 +23,8 @@ def convert(dataset: Dataset, folder: Path) -> None:
     cache = Cache(str(folder), chunk_size=dataset.count // dataset.shards)
     for number, sample in enumerate(dataset.samples()):
         if "jpg" in sample:
-            cache[number] = (litdata.Jpeg(bytes=sample["jpg"]), int(sample["cls"]))
+            # By default it would encode these again at a lower quality, and so have less to decode.
+            cache[number] = (litdata.Jpeg(bytes=sample["jpg"], max_quality=None), int(sample["cls"]))
         else:
             cache[number] = (json.loads(sample["json"]), sample["txt"].decode(), int(sample["cls"]))
     cache.done()

@@ -1,6 +1,7 @@
 """SPDL's pipeline of threads, on the same tar files.
 
 As in its examples: `iter_tarfile` reads, a whole batch is one task, and batches leave as they complete.
+The source is continuous, so one pipeline serves all passes and works ahead across them.
 Its manual shows two ways to decode, so the trial tries both: FFmpeg with the crop, resize and flip in one
 filter graph, and torchvision on its threads. It has no shuffle window, so a plain one is written here.
 """
@@ -48,18 +49,17 @@ def _passes(job: Job, decode: Callable[[list[Sample]], Any]) -> Passes:
     torch.set_num_threads(1)  # the pipeline's threads already fill the cores
     threads = max(1, job.workers)
 
-    def read(_: int) -> Iterator[list[Sample]]:
+    def read() -> Iterator[list[Sample]]:
         samples = _samples(job.urls) if job.recipe == "evaluate" else _shuffled(job)
         while batch := list(islice(samples, job.batch)):
             yield batch
 
-    def one_pass() -> Iterator[Any]:
-        stages = PipelineBuilder().add_source([0]).pipe(read).pipe(decode, concurrency=threads)
-        pipeline = stages.add_sink(threads + 1).build(num_threads=threads + 1, max_failures=0)
-        with pipeline.auto_stop():
-            yield from pipeline.get_iterator()
-
-    return Passes(one_pass)
+    stages = PipelineBuilder().add_source(Passes(read), continuous=True).pipe(decode, concurrency=threads)
+    pipeline = stages.add_sink(threads + 1).build(
+        num_threads=threads, max_failures=0, use_thread_output_queue=True
+    )
+    pipeline.start()
+    return Passes(pipeline.get_iterator)
 
 
 def _filters(recipe: str, width: int, height: int) -> str:

@@ -51,16 +51,13 @@ def _jpeg(image: Image.Image, quality: int, subsampling: str) -> bytes:
 
 
 def write_cuts(folder: Path, count: int) -> None:
-    """Write different cuts, at the quality that brings their mean size nearest to ImageNet's."""
+    """Write different cuts, with the quality moving up and down so that their mean size is ImageNet's."""
     originals = _originals()
-    tried = range(4 * len(originals))
-
-    def distance(quality: int) -> float:
-        return abs(sum(len(_cut(originals, n, quality)) for n in tried) / len(tried) - MEAN_BYTES)
-
-    quality = min(range(94, 100), key=distance)
+    written, quality = 0, 97
     for number in range(count):
-        (folder / f"{number:04}.jpg").write_bytes(_cut(originals, number, quality))
+        written += (folder / f"{number:04}.jpg").write_bytes(_cut(originals, number, quality))
+        if (number + 1) % len(originals) == 0:
+            quality = 96 if written > (number + 1) * MEAN_BYTES else 97
 
 
 def find(folder: Path) -> list[Path]:

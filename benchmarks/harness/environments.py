@@ -51,7 +51,8 @@ class Environment:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {**os.environ, **OFFLINE, **self.extra}
+        # Bytecode is kept, or modules that are imported late would be compiled on the clock.
+        return {**os.environ, **OFFLINE, "PYTHONDONTWRITEBYTECODE": "", **self.extra}
 
 
 @functools.cache

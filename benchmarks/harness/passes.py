@@ -47,12 +47,17 @@ def convert(contender: Contender, dataset: Dataset, folder: Path) -> None:
     _module(contender).convert(dataset, folder)
 
 
-def begin(contender: Contender, job: Job) -> float:
-    """Build the loader and take its first item. Returns the seconds for both, without the imports."""
-    _drop()
+def load(contender: Contender, job: Job) -> None:
+    """Import what the job needs."""
     _module(contender)
     if job.recipe == "own_map":
         importlib.import_module("benchmarks.contenders.transforms")
+
+
+def begin(contender: Contender, job: Job) -> float:
+    """Build the loader and take its first item. Returns the seconds for both, without the imports."""
+    _drop()
+    load(contender, job)
     _Current.contender, _Current.job = contender, job
     start = perf_counter()
     _build()

@@ -10,6 +10,7 @@ timed pass includes building a new loader.
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -70,7 +71,11 @@ class Race:
             for path in self.job.dataset.paths:
                 _warm(path)
             for entrant in entrants:
-                entrant.attempt(entrant.start, stack)
+                entrant.attempt(entrant.spawn, stack)
+            for entrant in entrants:
+                entrant.attempt(entrant.await_imports)
+            for entrant in entrants:
+                entrant.attempt(entrant.start)
             for number in range(bench.rounds):
                 for entrant in entrants[:: -1 if number % 2 else 1]:
                     entrant.attempt(entrant.turn)
@@ -131,7 +136,6 @@ class _Entrant:
             if failed:
                 print(f"{self.race.name}/{self.line.name}: {error}", file=sys.stderr)
             self.line = Line(self.line.name, [], note=str(error).splitlines()[-1][:200], failed=failed)
-        finally:
             if self.process:
                 self.process.freeze()
 
@@ -167,12 +171,25 @@ class _Entrant:
                     ", ".join(f"{key} {self.job.options[key]}" for key in self.contender.variants[0])
                 )
 
-    def start(self, stack: ExitStack) -> None:
+    def spawn(self, stack: ExitStack) -> None:
         self.process = stack.enter_context(self.bench.process(self.contender.env, self.race.cores))
+        self.process.send(passes.load, self.contender, self.job)
+
+    def await_imports(self) -> None:
+        if self.process:
+            self.process.receive()
+            self.process.freeze()
+
+    def start(self) -> None:
         first = self._call(passes.begin, self.contender, self.job)
         if self.contender.role != "limit":
             self.line.columns["first batch ms"] = first * 1000
-        if kept := self._call(passes.check, watched=True):
+        start = time.perf_counter()
+        kept = self._call(passes.check, watched=True)
+        if time.perf_counter() - start < 2 * TURN_SECONDS and not self.race.cold:
+            # A loader this fast has filled its queues during the check. No turn may inherit them.
+            self._call(passes.rate, 0)
+        if kept:
             self.line.columns["pixel error"] = checks.pixels(kept, self.bench.data.photo_files)
 
     def turn(self) -> None:

@@ -55,3 +55,28 @@ class Faulty:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+def _start(stack: ExitStack, server: Any) -> Any:
+    try:
+        return stack.enter_context(server)
+    except FileNotFoundError as missing:
+        raise NotRun(str(missing)) from None
+
+
+@contextmanager
+def nginx(folder: Path) -> Iterator[str]:
+    """The URL of the folder. A frozen contender's connections have to outlast the others' turns."""
+    with ExitStack() as stack:
+        yield _start(stack, _of_the_tests("servers").nginx(folder, "send_timeout 1h; keepalive_timeout 1h;"))
+
+
+@contextmanager
+def s3(files: Sequence[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The URL of a bucket that holds the files, and its `storage_options`."""
+    with ExitStack() as stack:
+        server = _start(stack, _of_the_tests("servers").seaweedfs())
+        client = server.client()
+        for file in files:
+            client.put_object(Bucket=server.bucket, Key=file.name, Body=file.read_bytes())
+        yield server.url, server.options
