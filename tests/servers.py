@@ -156,7 +156,8 @@ def seaweedfs() -> Iterator[S3]:
         def ready() -> None:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=s3.bucket)
-            client.put_object(Bucket=s3.bucket, Key="ready", Body=bytes(100_000))
+            # Large enough to need a volume, for which the first write waits many seconds.
+            client.put_object(Bucket=s3.bucket, Key="ready", Body=bytes(1 << 20))
             client.delete_object(Bucket=s3.bucket, Key="ready")
 
         with _running(command, home, env, ready):

@@ -136,7 +136,7 @@ class S3(Backend):
 
     def entries(self, url: str) -> list[Entry]:
         prefix = url.partition("://")[2].partition("/")[2].rstrip("/")
-        query = {"Prefix": prefix and prefix + "/", "Delimiter": "/"}
+        query: dict[str, Any] = {"Prefix": prefix and prefix + "/", "Delimiter": "/"}
         skip, entries = len(query["Prefix"]), []
         while True:
             page = self._call(url, "list_objects_v2", keyed=False, **query)
