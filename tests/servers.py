@@ -156,10 +156,15 @@ def seaweedfs() -> Iterator[S3]:
         def ready() -> None:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=s3.bucket)
-            # Large enough to need a volume, for which the first write waits many seconds.
-            client.put_object(Bucket=s3.bucket, Key="ready", Body=bytes(1 << 20))
-            client.delete_object(Bucket=s3.bucket, Key="ready")
+            for _ in range(3):  # one of a new server's first writes can take many seconds
+                client.put_object(Bucket=s3.bucket, Key="ready", Body=bytes(1 << 20))
+                client.get_object(Bucket=s3.bucket, Key="ready")["Body"].read()
+                client.delete_object(Bucket=s3.bucket, Key="ready")
 
-        with _running(command, home, env, ready):
-            client.close()
-            yield s3
+        try:
+            with _running(command, home, env, ready):
+                client.close()
+                yield s3
+        finally:
+            for port, number in zip(ports, numbers):  # it puts these outside its folder
+                Path(f"/tmp/seaweedfs-{port.split('.')[0]}-grpc-{number}.sock").unlink(missing_ok=True)

@@ -123,7 +123,7 @@ class S3(Backend):
         return Stat(answer["ContentLength"], _version(answer))
 
     def get(self, url: str, start: int, stop: int | None, version: str | None) -> Body:
-        pinned = {"IfMatch": f'"{version}"'} if version else {}
+        pinned: dict[str, Any] = {"IfMatch": f'"{version}"'} if version else {}
         span = f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
             return _Object(url, self._call(url, "get_object", Range=span, **pinned))
