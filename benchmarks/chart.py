@@ -36,9 +36,7 @@ def draw(table: dict[str, Any]) -> str:
     lines.sort(key=lambda line: -line["median"])
     scale = LONGEST / max(value for line in lines for value in line["values"])
     conditions, height = table["conditions"], TOP + ROW * len(lines) + 14
-    caption = "{}, median and range of {rounds}, on {cores} cores of {cpu}".format(
-        table["unit"], **conditions
-    )
+    caption = "{}, median and range of {rounds}, on {cores} cores of {cpu}".format(table["unit"], **conditions)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" role="img" '
         f'viewBox="0 0 {WIDTH} {height}" '
@@ -63,9 +61,7 @@ def draw(table: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.chart", description="Draw a race as a bar chart."
-    )
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description="Draw a race as a bar chart.")
     parser.add_argument("results", nargs="?", type=Path, default=HOME / "results.json")
     parser.add_argument("--table", default="train", help="the race to draw (default train)")
     parser.add_argument("--out", type=Path, default=HOME / "chart.svg")

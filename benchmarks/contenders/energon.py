@@ -27,9 +27,7 @@ def convert(dataset: Dataset, folder: Path) -> None:
         os.link(path, folder / path.name)
     names = [path.name for path in dataset.paths]
     BaseWebdatasetFactory.prepare_dataset(folder, names, split_parts_ratio=[("train", 1.0)], workers=1)
-    (folder / ".nv-meta" / "dataset.yaml").write_text(
-        "__module__: megatron.energon\n__class__: CrudeWebdataset\n"
-    )
+    (folder / ".nv-meta" / "dataset.yaml").write_text("__module__: megatron.energon\n__class__: CrudeWebdataset\n")
 
 
 @dataclass(kw_only=True, slots=True)

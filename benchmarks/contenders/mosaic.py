@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from benchmarks.contenders import Job, transforms
 from benchmarks.data.dataset import Dataset
 
-_COLUMNS = {
+_COLUMNS: dict[str, tuple[str, Any]] = {
     "jpg": ("bytes", bytes),
     "cls": ("int", int),
     "json": ("json", json.loads),

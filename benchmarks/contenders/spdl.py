@@ -55,9 +55,7 @@ def _passes(job: Job, decode: Callable[[list[Sample]], Any]) -> Passes:
             yield batch
 
     stages = PipelineBuilder().add_source(Passes(read), continuous=True).pipe(decode, concurrency=threads)
-    pipeline = stages.add_sink(threads + 1).build(
-        num_threads=threads, max_failures=0, use_thread_output_queue=True
-    )
+    pipeline = stages.add_sink(threads + 1).build(num_threads=threads, max_failures=0, use_thread_output_queue=True)
     pipeline.start()
     return Passes(pipeline.get_iterator)
 
@@ -98,8 +96,6 @@ evaluate = train
 
 def small(job: Job) -> Passes:
     def decode(batch: list[Sample]) -> Any:
-        return transforms.collate_small(
-            [(json.loads(s["json"]), s["txt"].decode(), int(s["cls"])) for s in batch]
-        )
+        return transforms.collate_small([(json.loads(s["json"]), s["txt"].decode(), int(s["cls"])) for s in batch])
 
     return _passes(job, decode)

@@ -20,9 +20,7 @@ ON_PILLOW = {
     "train": transforms.Compose(
         [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
     ),
-    "evaluate": transforms.Compose(
-        [transforms.Resize(RESIZE), transforms.CenterCrop(SIDE), transforms.PILToTensor()]
-    ),
+    "evaluate": transforms.Compose([transforms.Resize(RESIZE), transforms.CenterCrop(SIDE), transforms.PILToTensor()]),
 }
 ON_TENSORS = {
     "train": v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()]),

@@ -70,9 +70,7 @@ class Datasets:
         folder = self._cached(f"{dataset.folder.name}-times-{times}", link)
         return Dataset(folder, dataset.shards * times, dataset.count * times, dataset.checksum * times)
 
-    def _written(
-        self, kind: str, shards: int, per_shard: int, members: Callable[[int], dict[str, bytes]]
-    ) -> Dataset:
+    def _written(self, kind: str, shards: int, per_shard: int, members: Callable[[int], dict[str, bytes]]) -> Dataset:
         def write(folder: Path) -> None:
             import webdataset
 

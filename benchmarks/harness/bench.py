@@ -97,4 +97,4 @@ class Bench:
 def _index(pattern: str) -> None:
     import shardline as sl
 
-    sl.build_index(pattern)
+    sl.build_index(pattern, overwrite=True)

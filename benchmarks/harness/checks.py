@@ -53,7 +53,7 @@ def batches(loader: Iterable[Any], job: Job) -> dict[int, Any]:
         raise WrongOutput(f"{len(seen)} samples came, {len(set(seen))} distinct, of {job.dataset.count}")
     if max(sizes) > job.batch or len(sizes) > len(seen) // job.batch + max(1, job.workers):
         raise WrongOutput(f"the batches hold {min(sizes)} to {max(sizes)} samples, not {job.batch}")
-    if job.recipe != "evaluate" and np.mean(np.diff(seen) == 1) > 0.5:
+    if job.recipe != "evaluate" and np.mean(np.diff(np.array(seen)) == 1) > 0.5:
         raise WrongOutput("the samples are not shuffled")
     return kept
 

@@ -79,7 +79,8 @@ class Process:
     def family(self) -> list[psutil.Process]:
         """The process and its descendants."""
         with suppress(psutil.NoSuchProcess):
-            return [parent := psutil.Process(self.pid), *parent.children(recursive=True)]
+            parent = psutil.Process(self.pid)
+            return [parent, *parent.children(recursive=True)]
         return []
 
     def freeze(self) -> None:

@@ -86,7 +86,8 @@ class Race:
                 if entrant.process:
                     entrant.process.dismiss()
         data = self.job.dataset
-        method = f"{data.count:,} samples in {data.shards} shards, {data.nbytes / 1e6:,.0f} MB"
+        shards = f"{data.shards} shards" if data.shards > 1 else "one shard"
+        method = f"{data.count:,} samples in {shards}, {data.nbytes / 1e6:,.0f} MB"
         if self.job.recipe not in ("raw", "evaluate"):
             method += f"; a window of {self.job.window:,} in all"
         if self.job.recipe != "raw":
@@ -149,9 +150,7 @@ class _Entrant:
         return result
 
     def _watch(self) -> None:
-        total, mapped = (
-            memory.measure(member.pid for member in self.process.family()) if self.process else (0, 0)
-        )
+        total, mapped = memory.measure(member.pid for member in self.process.family()) if self.process else (0, 0)
         if total > self.line.columns.get(PEAK, 0):
             self.line.columns |= {PEAK: total, "of it files": mapped}
 
@@ -167,9 +166,7 @@ class _Entrant:
             self.job = tuning.best(self.bench, self.line.name, self.job)
             self.line.columns["workers"] = self.job.workers
             if len(self.contender.variants) > 1 and self.job.recipe != "small":
-                self._remark(
-                    ", ".join(f"{key} {self.job.options[key]}" for key in self.contender.variants[0])
-                )
+                self._remark(", ".join(f"{key} {self.job.options[key]}" for key in self.contender.variants[0]))
 
     def spawn(self, stack: ExitStack) -> None:
         self.process = stack.enter_context(self.bench.process(self.contender.env, self.race.cores))
@@ -193,9 +190,7 @@ class _Entrant:
             self.line.columns["pixel error"] = checks.pixels(kept, self.bench.data.photo_files)
 
     def turn(self) -> None:
-        self.line.values.append(
-            self._call(passes.rate, 0 if self.bench.quick else TURN_SECONDS, self.race.cold)
-        )
+        self.line.values.append(self._call(passes.rate, 0 if self.bench.quick else TURN_SECONDS, self.race.cold))
         self._watch()
 
     def inspect(self) -> None:

@@ -52,9 +52,7 @@ class Table:
     lines: list[Line] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
 
-    def add(
-        self, name: str, values: Sequence[float], columns: dict[str, float] | None = None, note: str = ""
-    ) -> Line:
+    def add(self, name: str, values: Sequence[float], columns: dict[str, float] | None = None, note: str = "") -> Line:
         """Record a line's measurements, one a round."""
         self.lines.append(Line(name, list(values), columns or {}, note))
         return self.lines[-1]
@@ -87,8 +85,8 @@ class Table:
         for line in self.lines:
             spread = f"{figure(min(line.values))}-{figure(max(line.values))}" if line.values[1:] else ""
             median = figure(line.median) or ("FAILED" if line.failed else "not run")
-            cells = [self.ratio(line.name, self.baseline), *map(line.columns.get, extra)]
-            rows.append([line.name, median, spread, *map(figure, cells)])
+            numbers = [self.ratio(line.name, self.baseline), *map(line.columns.get, extra)]
+            rows.append([line.name, median, spread, *map(figure, numbers)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         text = [f"\n{self.title}", *([self.method] if self.method else [])]
         for (name, *cells), note in zip(rows, ["", *(line.note for line in self.lines)]):

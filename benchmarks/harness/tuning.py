@@ -71,9 +71,7 @@ def _trial(bench: Bench, name: str, job: Job, counts: Sequence[int]) -> dict[str
     with bench.process(contender.env) as process:
 
         def attempt(workers: int, variant: dict[str, Any]) -> float:
-            process.call(
-                passes.begin, contender, replace(job, workers=workers, options=job.options | variant)
-            )
+            process.call(passes.begin, contender, replace(job, workers=workers, options=job.options | variant))
             process.call(passes.check)
             rate = float(process.call(passes.rate, 0.5))
             if rate > winner["rate"] * MARGIN:

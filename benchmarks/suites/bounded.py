@@ -22,7 +22,7 @@ def peak(pattern: str, count: int, epochs: int) -> tuple[float, float]:
 
     import shardline as sl
 
-    pipeline = sl.shards(pattern, seed=0, index=False).shuffle(1000).to_tuple("jpg", "cls").batched(64)
+    pipeline = sl.shards(pattern, seed=0, index=False).shuffle(500).to_tuple("jpg", "cls").batched(64)
     before = memory.own("VmRSS")
     if sum(len(labels) for _ in range(epochs) for _, labels in pipeline) != count * epochs:
         raise WrongOutput("samples are missing")
@@ -60,7 +60,7 @@ def prepare(bench: Bench) -> None:
 
 def run(bench: Bench) -> Iterator[Table]:
     datasets = _datasets(bench)
-    table = Table("memory-scaling", "Peak memory over HTTP: shuffle(1000), batch, one process", "MB", "base")
+    table = Table("memory-scaling", "Peak memory over HTTP: shuffle(500), batch, one process", "MB", "base")
     table.method = (
         f"the base is {datasets['base'].nbytes / 1e6:,.0f} MB, read ten times so that each case reads as much"
     )

@@ -35,9 +35,7 @@ def run(bench: Bench) -> Iterator[Table]:
             bench.call(read, photos.pattern_at(server.url), photos.count, epochs)
             sent[epochs] = server.counts()["bytes"] / photos.nbytes
     table = Table("bytes-read", f"Bytes downloaded by {RANKS} ranks together, indexed", "x the dataset")
-    table.method = (
-        f"{photos.nbytes / 1e6:,.0f} MB in {photos.shards} shards, counted by the server, the index included"
-    )
+    table.method = f"{photos.nbytes / 1e6:,.0f} MB in {photos.shards} shards, counted by the server, the index included"
     note = "includes any reading ahead into an epoch that never came"
     lines = (
         table.add("a run of one epoch", [sent[1]], note=note),

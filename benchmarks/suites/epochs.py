@@ -16,12 +16,8 @@ def pauses(arrivals: Sequence[Sequence[float]]) -> list[float]:
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    table = Table(
-        "epochs", "The wait for an epoch's first batch, after the last one of the epoch before", "batches"
-    )
-    table.method = (
-        "the JPEG training recipe from disk, with a consumer that never pauses; 1 is no pause at all"
-    )
+    table = Table("epochs", "The wait for an epoch's first batch, after the last one of the epoch before", "batches")
+    table.method = "the JPEG training recipe from disk, with a consumer that never pauses; 1 is no pause at all"
     for name in ("shardline", "shardline-indexed", "webdataset"):
         if name not in bench.contenders:
             continue
@@ -29,9 +25,7 @@ def run(bench: Bench) -> Iterator[Table]:
         job = tuning.best(bench, name, tuning.assign(bench, name, Job("train", bench.data.photos())))
         with bench.process(contender.env) as process:
             process.call(passes.begin, contender, job)
-            first, *later = pauses(
-                process.call(passes.arrivals, 2 + (bench.rounds if contender.role == "ours" else 1))
-            )
+            first, *later = pauses(process.call(passes.arrivals, 2 + (bench.rounds if contender.role == "ours" else 1)))
         for line in (table.add(f"{name}, first boundary", [first]), table.add(f"{name}, later ones", later)):
             if contender.role == "ours":
                 table.require(line.name, line.median, at_most=2)

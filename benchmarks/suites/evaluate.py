@@ -10,10 +10,9 @@ from benchmarks.harness.results import Table
 
 def _race(bench: Bench) -> Race:
     title = "JPEG, antialiased resize 256, centre crop 224, batch: from disk"
+    job = Job("evaluate", bench.data.photos(per_shard=None if bench.quick else 128))
     notes = dict.fromkeys(["litdata", "mosaic"], "own format")
-    return Race(
-        "evaluate", title, Job("evaluate", bench.data.photos()), IMAGE_LOADERS, tuned=True, notes=notes
-    )
+    return Race("evaluate", title, job, IMAGE_LOADERS, tuned=True, notes=notes)
 
 
 def prepare(bench: Bench) -> None:

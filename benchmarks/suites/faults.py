@@ -38,9 +38,7 @@ def run(bench: Bench) -> Iterator[Table]:
             counts = server.counts()
             if (faults := sum(counts.get(kind, 0) for kind in KINDS)) >= wanted:
                 break
-    table = Table(
-        "faults", "Batches through a server that fails one request in ten, against those from disk", "count"
-    )
+    table = Table("faults", "Batches through a server that fails one request in ten, against those from disk", "count")
     for name in ("requests", *KINDS):
         table.add(name, [counts.get(name, 0)])
     table.add("batches", [batches])

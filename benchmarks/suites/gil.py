@@ -52,8 +52,11 @@ def run(bench: Bench) -> Iterator[Table]:
         if len(process.family()) > 1:
             raise NotRun("the recipe ran in processes, so one GIL does not cap it")
         for _ in range(bench.rounds):
-            process.send(work, seconds + 0.5)
+            start = perf_counter()
+            process.send(work, seconds + 1)
             hits, errors = look(process.pid, seconds)
+            if perf_counter() - start > seconds + 1:
+                raise NotRun("py-spy fell behind and would have seen an idle process: is the machine busy?")
             rate, cores = process.receive()
             # A look fails when the stack changes under it, which takes the GIL.
             held.append((hits + errors) / (RATE * seconds) / rate * 1e6)

@@ -67,13 +67,9 @@ def run(bench: Bench) -> Iterator[Table]:
     }
     with bench.process() as process:
         for case, (options, share) in cases.items():
-            line = table.add(
-                f"shardline-indexed, {case}", [process.call(ours, folder, classes, window, options)]
-            )
+            line = table.add(f"shardline-indexed, {case}", [process.call(ours, folder, classes, window, options)])
             table.require(f"{case} / perfect", table.ratio(line.name, table.baseline), at_least=share)
         if "webdataset" in bench.contenders:
             for workers in (1, 8):
-                table.add(
-                    f"webdataset, num_workers={workers}", [process.call(theirs, classes, window, workers)]
-                )
+                table.add(f"webdataset, num_workers={workers}", [process.call(theirs, classes, window, workers)])
     yield table

@@ -60,9 +60,7 @@ def _s3(bench: Bench, table: Table, data: Dataset) -> Table:
     with servers.s3(data.paths) as (url, storage_options):
         changes = _connections(8, *names, storage_options=storage_options)
         notes = {"shardline": "8 connections", "download": "limit: 8 MB ranges by s3fs on 8 connections"}
-        race = Race(
-            table.name, table.title, Job("raw", data, url), names, cold=True, changes=changes, notes=notes
-        )
+        race = Race(table.name, table.title, Job("raw", data, url), names, cold=True, changes=changes, notes=notes)
         table = race.run(bench)
     require_ratio(table, "shardline", "download", 0.8)
     return table

@@ -43,9 +43,7 @@ def run(bench: Bench) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         bench.call(synthetic.write_manifest, Path(folder), shards, PER_SHARD)
         seconds, megabytes = zip(*(bench.call(plan, Path(folder), shards) for _ in range(bench.rounds)))
-    title = (
-        f"Planning {shards:,} shards and {shards * PER_SHARD:,} samples of 110 kB for one of {RANKS:,} ranks"
-    )
+    title = f"Planning {shards:,} shards and {shards * PER_SHARD:,} samples of 110 kB for one of {RANKS:,} ranks"
     table = Table("planning", title, "s")
     table.method = "a synthetic manifest; from sl.shards, through len(), to the first read of a shard's index"
     line = table.add("shardline-indexed", seconds, {"MB above the imports": max(megabytes)})

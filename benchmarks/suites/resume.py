@@ -76,9 +76,7 @@ def run(bench: Bench) -> Iterator[Table]:
     # Small beside the data, or the last tenth of the epoch would be a part-filled window, and so quick.
     window = 16 if bench.quick else 192
     table = Table("resume", "The first batch after resuming at 90% of an epoch, and after a cold start", "ms")
-    table.method = (
-        f"110 kB samples, not decoded; a window of {window}; 1x is {datasets['1x'].count:,} samples"
-    )
+    table.method = f"110 kB samples, not decoded; a window of {window}; 1x is {datasets['1x'].count:,} samples"
     sizes = Table("state-size", "The largest state in an epoch, as JSON", "bytes")
     with bench.process() as process:
         for kind, index in INDEXES.items():
@@ -86,9 +84,7 @@ def run(bench: Bench) -> Iterator[Table]:
                 cold, resumed = process.call(starts, data, index, window, 3 * bench.rounds)
                 case = f"{kind}, {scale}"
                 lines = table.add(f"{case}, resumed", resumed), table.add(f"{case}, cold", cold)
-                table.require(
-                    f"{case}, resumed / cold", table.ratio(*(line.name for line in lines)), at_most=1.5
-                )
+                table.require(f"{case}, resumed / cold", table.ratio(*(line.name for line in lines)), at_most=1.5)
             for held in (100, 1000, 10_000):
                 sizes.add(f"{kind}, window {held:,}", [process.call(state_bytes, small, index, held)])
     yield table

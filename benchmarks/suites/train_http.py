@@ -15,8 +15,6 @@ def run(bench: Bench) -> Iterator[Table]:
     notes = {"dali": "fed by WebDataset, as its own reader takes no HTTP URL"}
     with servers.nginx(photos.folder) as url:
         job = Job("train", photos, url)
-        table = Race("train-http", f"{TITLE}: over HTTP", job, IMAGE_LOADERS, tuned=True, notes=notes).run(
-            bench
-        )
+        table = Race("train-http", f"{TITLE}: over HTTP", job, IMAGE_LOADERS, tuned=True, notes=notes).run(bench)
     require_targets(table)
     yield table
