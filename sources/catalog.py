@@ -92,6 +92,9 @@ class Catalog:
     def expect(self, part: int, rows: Numbers) -> None:
         """Hear, well ahead, of a `read` to come. Must not block."""
 
+    def close(self) -> None:
+        """End any work in the background. The catalog stays usable."""
+
     def keys(self, part: int, rows: Numbers) -> list[Any]:
         """The keys of `rows`, without reading the samples."""
         raise UsageError(

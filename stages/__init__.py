@@ -1,1 +1,49 @@
-"""`PipelineStage` and every stage."""
+"""`PipelineStage` and every stage. Each is described by its fluent method on `Pipeline`."""
+
+from shardline.stages.agree import EndTogether
+from shardline.stages.batch import Batch, Unbatch
+from shardline.stages.core.stage import PipelineStage
+from shardline.stages.decode import Decode
+from shardline.stages.device import ToDevice
+from shardline.stages.epochs import Repeat, Slice, WithEpoch, WithLength
+from shardline.stages.mock import Mock
+from shardline.stages.parallel import Parallel
+from shardline.stages.reading.ranks import SplitByRank
+from shardline.stages.reading.source import ResampleShards, ShuffleShards, SplitByWorker
+from shardline.stages.reading.subset import Subset
+from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
+from shardline.stages.shards import ListShards, ReadTar
+from shardline.stages.shuffle import Shuffle
+from shardline.stages.work.sample_stage import SampleStage
+
+__all__ = [
+    "Batch",
+    "Compose",
+    "Decode",
+    "EndTogether",
+    "FlatMap",
+    "ListShards",
+    "Map",
+    "MapDict",
+    "MapTuple",
+    "Mock",
+    "Parallel",
+    "PipelineStage",
+    "ReadTar",
+    "Rename",
+    "Repeat",
+    "ResampleShards",
+    "SampleStage",
+    "Select",
+    "Shuffle",
+    "ShuffleShards",
+    "Slice",
+    "SplitByRank",
+    "SplitByWorker",
+    "Subset",
+    "ToDevice",
+    "ToTuple",
+    "Unbatch",
+    "WithEpoch",
+    "WithLength",
+]

@@ -1,0 +1,1 @@
+"""From a list of stages to a pass over the data, and its state."""

@@ -1,0 +1,119 @@
+"""The checkpoint format, and the comparison of a checkpoint with a pipeline."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from shardline.sources.errors import StateError
+from shardline.sources.hashing import digest
+from shardline.stages.core.runtime import Runtime
+from shardline.stages.reading.read import Read
+
+VERSION = 1
+_MOST_DESCRIBED = 4
+
+
+@dataclass(frozen=True)
+class State:
+    """Where one reader is in one epoch.
+
+    As JSON it is one flat object whose values hold no objects. torch.distributed.checkpoint flattens
+    nested ones, and then loads only the keys that a fresh pipeline's state happens to have.
+
+    Attributes:
+        steps: Items delivered under the present layout.
+        position: The last flow's position: `steps` again if it is countable, and None at the start.
+        portable: Whether the position holds for every rank.
+        layout: [world size, lanes, nodes].
+        worker: [the DataLoader worker, how many there are].
+        history: [layout, settings, steps] for each earlier layout of this epoch.
+        notes: [name, value] pairs that stages keep beside a position.
+        stages: The signature of each stage that fixes the order.
+        sources: [what was known, a description] for each source of blocks.
+    """
+
+    epoch: int
+    seed: int
+    stages: list[str]
+    sources: list[list[str]]
+    settings: list[Any]
+    layout: list[int]
+    rank: int
+    worker: list[int]
+    salt: int = 0
+    steps: int = 0
+    position: Any = None
+    countable: bool = False
+    portable: bool = True
+    history: list[Any] = field(default_factory=list)
+    notes: list[Any] = field(default_factory=list)
+
+    @property
+    def begun(self) -> bool:
+        """Whether anything of the epoch has been delivered."""
+        return bool(self.position or self.history)
+
+    def to_json(self) -> dict[str, Any]:
+        """A fresh dict, which shares nothing with this state."""
+        copy: dict[str, Any] = json.loads(json.dumps({"version": VERSION, **vars(self)}))
+        return copy
+
+    @staticmethod
+    def from_json(saved: Any) -> State:
+        """The state in `saved`, or a `StateError`."""
+        if not isinstance(saved, Mapping) or "version" not in saved:
+            raise StateError("This is not what a shardline pipeline's state_dict() returned: it has no version.")
+        if saved["version"] != VERSION:
+            raise StateError(f"The state has version {saved['version']!r}, and this is {VERSION}. Upgrade shardline.")
+        values = {}
+        for entry in fields(State):
+            kind = {"int": int, "bool": bool, "Any": object}.get(str(entry.type), list)
+            if entry.name not in saved or not isinstance(saved[entry.name], kind):
+                raise StateError(f"The state is damaged: its {entry.name!r} is missing or of the wrong type.")
+            values[entry.name] = saved[entry.name]
+        state = State(**json.loads(json.dumps(values)))
+        shapes = (len(state.layout), len(state.worker), *map(len, state.sources), *map(len, state.history))
+        if shapes != (3, 2, *[2] * len(state.sources), *[3] * len(state.history)) or (
+            state.steps < 0 or (state.countable and (state.position or 0) != state.steps)
+        ):
+            raise StateError("The state is damaged: its parts do not fit together. Use skip() to move a position.")
+        return state
+
+
+def reads(runtime: Runtime) -> list[Read]:
+    """The pipeline's sources of blocks."""
+    return [stage for stage in runtime.stages if isinstance(stage, Read)]
+
+
+def describe_sources(runtime: Runtime) -> list[list[str]]:
+    """`State.sources` for this pipeline. Of many sources, only digests are kept, so that states stay small."""
+    catalogs = [runtime.catalog(read) for read in reads(runtime)]
+    facts = [catalog.describe() | {"samples per block": catalog.block} for catalog in catalogs]
+    show = digest if len(facts) > _MOST_DESCRIBED else lambda fact: json.dumps(fact, sort_keys=True)
+    return [[catalog.known, show(fact)] for catalog, fact in zip(catalogs, facts)]
+
+
+def differences(theirs: State, ours: State, them: str, us: str) -> list[str]:
+    """In words, each way in which two states come from other data or another order."""
+    found = []
+    if theirs.seed != ours.seed:
+        found.append(f"the seed is {theirs.seed} {them} and {ours.seed} {us}")
+    if theirs.stages != ours.stages:
+        found.append(f"the stages that fix the order are {theirs.stages} {them} and {ours.stages} {us}")
+    for number, (their, our) in enumerate(zip(theirs.sources, ours.sources)):
+        which = "the data" if len(ours.sources) == 1 else f"source {number}"
+        if their[0] != our[0]:
+            found.append(f"what is known of {which} is {their[0]!r} {them} and {our[0]!r} {us}")
+        elif their[1] != our[1] and their[1].startswith("{") and our[1].startswith("{"):
+            before, now = json.loads(their[1]), json.loads(our[1])
+            found += [
+                f"{which} has {name} {before.get(name)!r} {them} and {now.get(name)!r} {us}"
+                for name in sorted(before.keys() | now.keys())
+                if before.get(name) != now.get(name)
+            ]
+        elif their[1] != our[1]:
+            found.append(f"{which} has other files, sizes or counts")
+    return found

@@ -1,0 +1,33 @@
+"""A runtime's counts as one flat array, the form in which they cross from DataLoader workers."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.engine.assembly import Assembly
+from shardline.stages.core.runtime import Runtime, walk
+
+_METERED = ("items", "nbytes", "busy", "blocked", "skips")
+_STORED = ("requests", "retries", "cache_hits", "cache_misses")
+COLUMNS = (*_METERED, *_STORED)
+
+
+def size(assembly: Assembly) -> int:
+    """The length of the array: the consumer's two times, then `COLUMNS` for each stage."""
+    return 2 + len(COLUMNS) * len(walk(assembly.bound))
+
+
+def read(runtime: Runtime) -> NDArray[np.float64]:
+    """The counts so far."""
+    counts = [runtime.waited, runtime.consumed]
+    for number, meter in enumerate(runtime.meters):
+        storage = runtime.storages.get(number)
+        counts += [getattr(meter, name) for name in _METERED]
+        counts += [storage.counters[name] if storage else 0 for name in _STORED]
+    return np.array(counts, float)
+
+
+def column(counts: NDArray[np.float64], name: str) -> NDArray[np.float64]:
+    """One of `COLUMNS`, for each stage."""
+    return counts[2:].reshape(-1, len(COLUMNS))[:, COLUMNS.index(name)]

@@ -1,0 +1,16 @@
+"""What the fluent methods need of a pipeline."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from shardline.stages.core.stage import PipelineStage
+
+Self = TypeVar("Self", bound="Chain")
+
+
+class Chain:
+    """Something to which stages can be appended."""
+
+    def compose(self: Self, *stages: PipelineStage) -> Self:
+        raise NotImplementedError

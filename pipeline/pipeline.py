@@ -1,0 +1,200 @@
+"""`Pipeline`: a list of stages that is also an `IterableDataset` with an epoch and a position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+from multiprocessing.context import get_spawning_popen
+from typing import Any, TypeVar
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from shardline.engine import pickling, tally
+from shardline.engine.assembly import Assembly
+from shardline.engine.consensus import identity
+from shardline.engine.progress import Progress
+from shardline.engine.state import State
+from shardline.fluent.core import CoreMethods
+from shardline.fluent.distill import DistillMethods
+from shardline.fluent.media import MediaMethods
+from shardline.fluent.text import TextMethods
+from shardline.sources.errors import UsageError
+from shardline.stages.core.items import Items
+from shardline.stages.core.stage import PipelineStage, check_count
+from shardline.stages.reading.ranks import distributed
+from shardline.stages.samples import Compose
+
+Self = TypeVar("Self", bound="Pipeline")
+
+_NOT_COUNTABLE = (
+    "Its counts must be known (shardline index URLS, or counts=), and it must have no filter, skipping, packing "
+    "or generator"
+)
+
+
+class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableDataset[Any]):
+    """Stages, from a source to batches. Each fluent method returns a new pipeline with one more.
+
+    Building one does no I/O and starts no thread. Iterate over it directly, or give it to a DataLoader.
+
+    >>> from shardline.stages import Batch, Decode, ListShards, Shuffle, ToTuple
+    >>> urls = "data/train-{0000..0003}.tar"
+    >>> pipeline = sl.Pipeline(ListShards(urls), Shuffle(100), Decode(), ToTuple(["cls"]), Batch(64))
+    >>> len(pipeline)
+    4
+    """
+
+    def __init__(self, *stages: PipelineStage) -> None:
+        self._progress = Progress(Assembly(stages), identity())
+
+    def compose(self: Self, *stages: PipelineStage | Callable[[Iterator[Any]], Iterable[Any]]) -> Self:
+        """Append stages, or functions from an iterator of items to another, such as generators.
+
+        A function runs in the caller's thread, and a resume replays the epoch through it.
+
+        >>> def pairs(items):
+        ...     yield from zip(items, items)
+        >>> list(sl.mock(1, 4).compose(pairs))
+        [(1, 1), (1, 1)]
+        """
+        added = (stage if isinstance(stage, PipelineStage) else Compose(stage) for stage in stages)
+        longer, progress = object.__new__(type(self)), self._progress
+        longer._progress = Progress(Assembly((*progress.assembly.given, *added)), progress.name)
+        longer._progress.mailbox.post_epoch(self.epoch, progress.mailbox.epoch_was_set)
+        longer._progress.loaded = progress.loaded
+        return longer
+
+    @property
+    def stages(self) -> tuple[PipelineStage, ...]:
+        """The stages, the implied ones too."""
+        return self._progress.assembly.shown
+
+    def __repr__(self) -> str:
+        return "Pipeline(\n" + "".join(f"    {stage!r},\n" for stage in self.stages) + ")"
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._progress.iterate()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        """The items that this rank gets in a whole epoch. Raises `TypeError` if that is not known."""
+        progress = self._progress
+        if progress.assembly.declared is not None:
+            return progress.assembly.declared
+        state = progress.driver.fresh(self.epoch)
+        progress.compare_with_other_ranks(state)
+        flow = progress.driver.bind(state)[0]
+        if flow.length is None:
+            why = "It is endless" if flow.count else _NOT_COUNTABLE
+            raise TypeError(f"This pipeline has no length. {why}. Set one with .with_epoch(n) or .with_length(n).")
+        return flow.length
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass. It advances when a pass delivers its last item."""
+        return self._progress.mailbox.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, in DataLoader workers too. A position loaded in it is kept."""
+        check_count("The epoch", epoch, 0)
+        self._progress.set_epoch(int(epoch))
+        if distributed():  # Under DataLoader workers, this is all that the training process calls.
+            self._progress.compare_with_other_ranks(self._progress.driver.fresh(self.epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the consumer has received so far, as a small dict of plain JSON.
+
+        >>> pipeline = sl.shards("data/train-{0000..0003}.tar").shuffle(100).batched(64)
+        >>> first = next(iter(pipeline))
+        >>> state = pipeline.state_dict()
+        >>> pipeline.load_state_dict(state)
+        >>> sum(1 for _ in pipeline)
+        3
+        """
+        return self._progress.state().to_json()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot."""
+        self._progress.load(State.from_json(state_dict))
+
+    def skip(self, steps: int) -> None:
+        """Make the next pass start `steps` later than it would, without reading or decoding them."""
+        check_count("steps", steps, 0)
+        progress = self._progress
+        start = progress.next_start(progress.driver)
+        flow = progress.driver.bind(start)[0]
+        if not flow.countable:
+            raise UsageError(f"Only a countable pipeline can skip steps. {_NOT_COUNTABLE}.")
+        steps = start.steps + int(steps)
+        progress.load(replace(start, steps=steps, position=steps, countable=True))
+
+    def keys(self, step: int, *, epoch: int | None = None, rank: int | None = None, workers: int = 0) -> list[Any]:
+        """The keys of the samples in one step, from the index alone.
+
+        Args:
+            step: Counted from 0 in an epoch that ran unbroken, or was resumed on the same lanes and batch size.
+            epoch: By default, that of the next pass.
+            rank: By default, this one.
+            workers: The DataLoader's `num_workers`, if one read the pipeline, after `set_epoch`.
+
+        >>> pipeline = sl.shards("data/train-{0000..0003}.tar").shuffle(100).batched(8)
+        >>> pipeline.keys(0, epoch=0) == next(iter(pipeline))["__key__"]
+        True
+        """
+        check_count("step", step, 0)
+        driver, workers = self._progress.driver, max(workers, 1)
+        state = driver.fresh(self.epoch if epoch is None else epoch, (step % workers, workers))
+        if rank is not None and not 0 <= rank < state.layout[0]:
+            raise UsageError(f"Rank {rank} does not exist in a world of size {state.layout[0]}. Pass world_size=.")
+        flow = driver.bind(replace(state, rank=state.rank if rank is None else rank), dry=True)[0]
+        if not flow.countable:
+            raise UsageError(f"Only a countable pipeline knows its keys ahead. {_NOT_COUNTABLE}.")
+        if step // workers >= (flow.count or 0):
+            raise UsageError(f"The epoch has no step {step}.")
+        with flow.open(step // workers) as stream:
+            places = _places(stream.take(1))
+        return [
+            key
+            for (catalog, part), same in groupby(places, lambda place: place[:2])
+            for key in catalog.keys(part, np.array([row for _, _, row in same]))
+        ]
+
+    @property
+    def skipped(self) -> int:
+        """How many samples `on_error` has let go, in this process and its DataLoader workers.
+
+        A shard whose count is unknown counts as one.
+        """
+        return int(tally.column(self._progress.counts(), "skips").sum())
+
+    def close(self) -> None:
+        """End the workers and connections that are kept between epochs. The pipeline stays usable.
+
+        Leaving a loop early, or dropping the pipeline, does the same.
+        """
+        self._progress.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        progress = self._progress
+        stages, ranks = progress.assembly.given, progress.assembly.ranks
+        if ranks.group is not None or (get_spawning_popen() is not None and distributed()):
+            stages = (*(stage for stage in stages if not isinstance(stage, type(ranks))), ranks.pinned())
+        known = progress.driver.runtime.known
+        return {
+            "stages": pickling.dumps(stages),
+            "rest": (progress.name, progress.mailbox, progress.loaded, known),
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        name, mailbox, loaded, known = pickled["rest"]
+        self._progress = Progress(Assembly(pickling.loads(*pickled["stages"])), name, mailbox)
+        self._progress.loaded, self._progress.driver.runtime.known = loaded, known
+
+
+def _places(items: Items) -> list[Any]:
+    """The (catalog, part, row) of each sample in some dry items, however they are grouped."""
+    return [place for value in items.values for place in (_places(value) if isinstance(value, Items) else [value])]

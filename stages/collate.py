@@ -1,0 +1,108 @@
+"""The default way to make one batch of some samples, and its inverse."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardline.sources.errors import DataError, UsageError
+from shardline.stages.core.items import describe
+from shardline.stages.work.room import Room
+
+PAD = "__pad__"
+
+
+class Collator:
+    """Collates the samples with these labels. `Pipeline.batched` has the rules."""
+
+    def __init__(self, labels: Sequence[Any], room: Room | None, defaults: Mapping[str, Any] | None) -> None:
+        self._labels, self._room, self._defaults = labels, room, defaults or {}
+
+    def collate(self, values: Sequence[Any], where: str = "the sample", top: bool = True) -> Any:
+        """The batch of `values`. `where` names them in a message."""
+        import torch
+
+        first, kinds = values[0], set(map(type, values))
+        if kinds <= {int, float, bool}:
+            try:
+                array = np.array(values, float if float in kinds else np.int64 if int in kinds else bool)
+            except OverflowError:
+                return list(values)
+            return torch.from_numpy(array)
+        if all(issubclass(kind, torch.Tensor) for kind in kinds):
+            return self._tensors(values, where)
+        if all(issubclass(kind, (np.ndarray, np.generic, int, float)) for kind in kinds):
+            self._check_shapes([np.shape(value) for value in values], where)
+            array = np.stack(values)
+            if array.dtype.kind not in "biufc":
+                return list(values)
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+        if all(issubclass(kind, tuple) for kind in kinds):
+            self._check_shapes([len(value) for value in values], f"the length of {where}")
+            columns = [self.collate(column, f"element {n}", False) for n, column in enumerate(zip(*values))]
+            return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+        if all(issubclass(kind, Mapping) for kind in kinds) and (top or any(map(_is_array, first.values()))):
+            return {name: self.collate(column, f"field {name!r}", False) for name, column in self._columns(values)}
+        return list(values)
+
+    def _columns(self, samples: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, list[Any]]]:
+        names = dict.fromkeys(samples[0])
+        names |= dict.fromkeys(sorted(set().union(*samples, self._defaults) - names.keys(), key=str))
+        columns = []
+        for name in names:
+            try:
+                columns.append((name, [sample[name] for sample in samples]))
+            except KeyError:
+                if name not in self._defaults:
+                    label = next(label for label, sample in zip(self._labels, samples) if name not in sample)
+                    raise DataError(
+                        f"{describe(label)} has no field {name!r}, which others in its batch have. "
+                        f"If the field is optional, pass defaults={{{name!r}: ...}} to batched"
+                    ) from None
+                columns.append((name, [sample.get(name, self._defaults[name]) for sample in samples]))
+        return columns
+
+    def _tensors(self, tensors: Sequence[Any], where: str) -> Any:
+        import torch
+
+        if self._room and (array := self._room.holding(tensors)) is not None and tensors[0].dtype == torch.uint8:
+            return torch.from_numpy(array).permute(0, 3, 1, 2)
+        self._check_shapes([tuple(tensor.shape) for tensor in tensors], where)
+        if tensors[0].dim() == 3 and tensors[0].stride(0) == 1 and tensors[0].dtype == torch.uint8:
+            # The same layout in memory as when the images are decoded straight into their batch.
+            return torch.stack([tensor.permute(1, 2, 0) for tensor in tensors]).permute(0, 3, 1, 2)
+        return torch.stack(list(tensors))
+
+    def _check_shapes(self, shapes: list[Any], where: str) -> None:
+        if shapes.count(shapes[0]) != len(shapes):
+            odd = next(number for number, shape in enumerate(shapes) if shape != shapes[0])
+            raise DataError(
+                f"{where} is {shapes[0]} for {describe(self._labels[0])} but {shapes[odd]} for "
+                f"{describe(self._labels[odd])}. Crop or resize to one shape (sl.image.center_crop, say), "
+                "pad with .bucket(), or pass your own collate="
+            )
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def marked(batch: Any, padding: Any) -> Any:
+    """The batch with what says that it is padded: under "__pad__" in a dict, or else as the last element."""
+    if isinstance(batch, Mapping):
+        return {**batch, PAD: padding}
+    return (*batch, padding) if isinstance(batch, tuple) else (batch, padding)
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """The samples of a batch."""
+    if not isinstance(batch, (Mapping, tuple)):
+        if isinstance(batch, (str, bytes)) or not hasattr(batch, "__len__"):
+            raise UsageError(f"unbatched needs batches, but it got a {type(batch).__name__}.")
+        return list(batch)
+    columns = [uncollate(column) for column in (batch.values() if isinstance(batch, Mapping) else batch)]
+    if len(lengths := {len(column) for column in columns}) > 1:
+        raise DataError(f"the batch's columns have different lengths, {sorted(lengths)}")
+    return [dict(zip(batch, row)) for row in zip(*columns)] if isinstance(batch, Mapping) else list(zip(*columns))

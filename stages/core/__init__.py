@@ -1,0 +1,1 @@
+"""The protocol between stages and the engine."""

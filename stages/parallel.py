@@ -1,0 +1,99 @@
+"""Running the per-sample stages on several cores."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shardline.stages.core.context import Context
+from shardline.stages.core.flow import Flow
+from shardline.stages.core.stage import PipelineStage, Upstream, check_choice, check_count, check_function
+from shardline.stages.reading.ranks import ranks_on_node
+from shardline.stages.work.sample_stage import SampleStage
+
+# Beyond this many threads they would queue for the GIL: see the estimate in docs/benchmarks.md.
+MOST_THREADS = 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parallel(PipelineStage):
+    """Run the per-sample stages before this one in an ordered pool. See `Pipeline.parallel`."""
+
+    workers: int | None = None
+    mode: Literal["auto", "threads", "processes"] = "auto"
+    init: Callable[[], object] | Callable[[int], object] | None = None
+    prefetch: int = 2
+
+    takes_span = True
+
+    def __post_init__(self) -> None:
+        check_count("The number of workers", self.workers or 0, 0)
+        check_count("prefetch", self.prefetch)
+        check_choice("mode", self.mode, ("auto", "threads", "processes"))
+        check_function("init", self.init or print)
+
+    def signature(self) -> None:
+        return None
+
+    def flow(self, upstream: Upstream, context: Context) -> Flow:
+        return upstream(context if self.workers == 0 else context.but(parallel=self))
+
+    def size(self) -> int:
+        """The number of workers."""
+        return self.workers or usable_cores()
+
+    def wants_processes(self, stages: Sequence[SampleStage]) -> bool:
+        """Whether these fused stages are to run in processes."""
+        if self.mode != "auto":
+            return self.mode == "processes"
+        return self.size() > MOST_THREADS or any(stage.runs_user_code or stage.holds_gil for stage in stages)
+
+    def initialise(self, worker: int) -> None:
+        """Call `init` in a new worker, with the worker's number if it requires an argument."""
+        if self.init is not None:
+            init: Callable[..., object] = self.init
+            try:
+                inspect.signature(init).bind()
+            except TypeError:
+                init(worker)
+                return
+            except ValueError:
+                pass  # A built-in function need not have a signature.
+            init()
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores that this rank really has: by affinity, the cgroup's quota and the ranks on its node."""
+    import torch.utils.data
+
+    machine, ranks = os.cpu_count() or 1, ranks_on_node() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    # srun and mpirun can bind each rank to cores of its own; torchrun's ranks inherit one set.
+    bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
+    cores = min(allowed / (1 if bound else ranks), _quota(cgroups, own) / ranks)
+    loader = torch.utils.data.get_worker_info()
+    return max(round(cores / (loader.num_workers if loader else 1)), 1)
+
+
+def _quota(root: Path, own: Path) -> float:
+    """The cores' worth of time that this process's cgroup and those above it allow."""
+    folders = [root, root / "cpu"]
+    if own.exists():
+        for line in own.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                folders += [root / ("cpu" if controllers else "") / part for part in (group, *group.parents)]
+    quotas = [float("inf")]
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            try:
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            except (OSError, ValueError):  # No such file, or "max".
+                continue
+            quotas += [quota / period] * (quota > 0)
+    return min(quotas)

@@ -1,0 +1,1 @@
+"""The arithmetic of an epoch: pure functions, with no I/O."""

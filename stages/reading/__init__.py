@@ -1,0 +1,1 @@
+"""From a catalog of parts to the samples of one lane."""

@@ -1,0 +1,169 @@
+"""Stages that map, filter and reshape samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from shardline.sources.errors import DataError, UsageError
+from shardline.stages.core.stage import PipelineStage, brief, check_function
+from shardline.stages.work.program import Work
+from shardline.stages.work.sample_stage import SampleStage
+
+
+def fields_of(sample: Any) -> Mapping[str, Any]:
+    """The sample, if it is a dict of fields."""
+    if not isinstance(sample, Mapping):
+        raise UsageError(f"This stage needs samples that are dicts of fields, but it got a {type(sample).__name__}.")
+    return sample
+
+
+def find_field(sample: Any, alternatives: str) -> str | None:
+    """The first of the names in `"jpg;png"` that the sample has."""
+    return next((name for name in alternatives.split(";") if name in fields_of(sample)), None)
+
+
+def get_field(sample: Any, alternatives: str, defaults: Mapping[str, Any] | None = None) -> Any:
+    """The first field of `"jpg;png"` that the sample has, or else its default."""
+    if (name := find_field(sample, alternatives)) is not None:
+        return sample[name]
+    if defaults and (name := find_field(defaults, alternatives)) is not None:
+        return defaults[name]
+    if defaults and alternatives in defaults:
+        return defaults[alternatives]
+    present = ", ".join(str(name) for name in sample if not str(name).startswith("__")) or "none"
+    raise DataError(
+        f"it has no field {alternatives!r} (its fields: {present}). If the field is optional, give to_tuple or "
+        f"batched defaults={{{alternatives!r}: ...}}"
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Calling(SampleStage):
+    function: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_function(type(self).__name__, self.function)
+
+
+class Map(_Calling):
+    """Replace each item by `function(item)`. See `Pipeline.map`."""
+
+    def apply(self, value: Any) -> Any:
+        return self.function(value)
+
+
+class Select(_Calling):
+    """Keep the items for which `function` is true. See `Pipeline.select`."""
+
+    many = True
+
+    def apply(self, value: Any) -> list[Any]:
+        return [value] if self.function(value) else []
+
+
+class FlatMap(_Calling):
+    """Replace each item by all that `function(item)` gives. See `Pipeline.flat_map`."""
+
+    many = True
+
+    def apply(self, value: Any) -> list[Any]:
+        results = self.function(value)
+        if isinstance(results, (Mapping, str, bytes)):
+            raise UsageError(f"flat_map's function must give a list of items, not one {type(results).__name__}.")
+        return list(results)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapDict(SampleStage):
+    """Apply a function to each named field. See `Pipeline.map_dict`."""
+
+    functions: Mapping[str, Callable[[Any], Any]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for function in self.functions.values():
+            check_function("map_dict", function)
+
+    def apply(self, value: Any) -> Any:
+        sample = dict(fields_of(value))
+        for names, function in self.functions.items():
+            sample[find_field(sample, names) or names] = function(get_field(sample, names))
+        return sample
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapTuple(SampleStage):
+    """Apply the n-th function to a tuple's n-th element. See `Pipeline.map_tuple`."""
+
+    functions: Sequence[Callable[[Any], Any] | None]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for function in self.functions:
+            check_function("map_tuple", print if function is None else function)
+
+    def apply(self, value: Any) -> Any:
+        if not isinstance(value, (tuple, list)) or len(value) < len(self.functions):
+            got = f"{len(value)} elements" if isinstance(value, (tuple, list)) else f"a {type(value).__name__}"
+            raise UsageError(f"map_tuple has {len(self.functions)} functions, but got {got}. Put to_tuple before it.")
+        mapped = (item if function is None else function(item) for function, item in zip(self.functions, value))
+        return (*mapped, *value[len(self.functions) :])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rename(SampleStage):
+    """Give fields new names. See `Pipeline.rename`."""
+
+    names: Mapping[str, str]
+    keep: bool = True
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        old = {name for names in self.names.values() for name in names.split(";")}
+        return [
+            {
+                name: v
+                for name, v in fields_of(sample).items()
+                if name.startswith("__") or (self.keep and name not in old)
+            }
+            | {new: get_field(sample, names) for new, names in self.names.items()}
+            for sample in values
+        ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ToTuple(SampleStage):
+    """Turn a sample into a tuple of some of its fields. See `Pipeline.to_tuple`."""
+
+    fields: Sequence[str]
+    defaults: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fields = [self.fields] if isinstance(self.fields, str) else self.fields
+        if not fields or not all(isinstance(name, str) for name in fields):
+            raise UsageError(f'to_tuple takes field names, such as ("jpg;png", "cls"), not {brief(self.fields)}.')
+        object.__setattr__(self, "fields", tuple(fields))
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        try:
+            columns = [list(map(itemgetter(names.split(";")[0]), values)) for names in self.fields]
+        except (LookupError, TypeError):
+            columns = [[get_field(sample, names, self.defaults) for sample in values] for names in self.fields]
+        return list(zip(*columns))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compose(PipelineStage):
+    """A function from an iterator of items to another. See `Pipeline.compose`."""
+
+    function: Callable[[Iterator[Any]], Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        check_function("compose", self.function)
+
+    def run(self, items: Iterator[Any]) -> Iterable[Any]:
+        return self.function(items)

@@ -1,0 +1,1 @@
+"""Per-sample work: fused, seeded, and run in the caller or in a pool."""

@@ -1,0 +1,102 @@
+"""Messages between the training process and its workers: pickles on a socket.
+
+Large buffers go from the sender's memory to the receiver's through the socket alone. No shared memory is
+involved, so a small /dev/shm does not matter and a killed process leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import sys
+import traceback
+from typing import Any
+
+import cloudpickle
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an exception in a worker process, as text."""
+
+
+class _Pieces(list[Any]):
+    write = list.append
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(value) is torch.Tensor and value.device.type == "cpu" and value.layout == torch.strided:
+            # Torch's own pickle copies twice, and sends all the storage of which a tensor is a view.
+            axes = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+            try:
+                array = value.permute(axes).contiguous().numpy()
+            except (TypeError, RuntimeError):
+                return value.clone().__reduce_ex__(5)
+            return _tensor, (array, [axes.index(axis) for axis in range(len(axes))])
+        return super().reducer_override(value)
+
+
+def _tensor(array: Any, axes: list[int]) -> Any:
+    import torch
+
+    return torch.from_numpy(array).permute(axes)
+
+
+def pack(message: Any) -> list[Any]:
+    """The pickle of `message`, in pieces that refer to its large buffers and do not copy them."""
+    pieces = _Pieces()
+    _Pickler(pieces, protocol=5).dump(message)
+    return pieces
+
+
+def portable(error: BaseException) -> tuple[BaseException, str]:
+    """An exception that survives pickling, the original if it can, and its traceback."""
+    text = "".join(traceback.format_exception(error))
+    try:
+        if str(pickle.loads(b"".join(pack(error)))) == str(error):
+            return error, text
+    except Exception:
+        pass  # Many exception classes cannot be rebuilt from their arguments.
+    return RuntimeError(f"{type(error).__name__}: {error}"), text
+
+
+def rebuilt(error: BaseException, text: str) -> BaseException:
+    """What `portable` gave, as one exception again."""
+    error.__cause__ = RemoteTraceback(f"in a worker process:\n{text}")
+    return error
+
+
+class Line:
+    """One end of a connection."""
+
+    def __init__(self, end: socket.socket) -> None:
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, option, 1 << 20)
+        self.socket = end
+        self._incoming = end.makefile("rb", buffering=1 << 16)
+
+    def send(self, pieces: list[Any]) -> None:
+        """Send what `pack` gave."""
+        views = [piece.raw() if isinstance(piece, pickle.PickleBuffer) else memoryview(piece) for piece in pieces]
+        done = 0
+        while done < len(views):
+            sent = self.socket.sendmsg(views[done : done + 512])
+            while done < len(views) and sent >= len(views[done]):
+                sent, done = sent - len(views[done]), done + 1
+            if sent:
+                views[done] = views[done][sent:]
+
+    def receive(self) -> Any:
+        """The next message. Raises `EOFError` or `OSError` if the other end is gone."""
+        try:
+            return pickle.load(self._incoming)
+        except pickle.UnpicklingError as error:
+            if "truncated" in str(error):
+                raise EOFError from error
+            raise
+
+    def close(self) -> None:
+        """Close this end."""
+        self._incoming.close()
+        self.socket.close()
