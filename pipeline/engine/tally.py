@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 from shardline.engine.assembly import Assembly
 from shardline.stages.core.runtime import Runtime, walk
 
 _METERED = ("items", "nbytes", "busy", "blocked", "skips")
-_STORED = ("requests", "retries", "cache_hits", "cache_misses")
+_STORED = ("bytes", "requests", "retries", "cache_hits", "cache_misses")
 COLUMNS = (*_METERED, *_STORED)
+# A DataLoader's worker is not the training loop, so its two times are kept apart.
+TIMES = ("waited", "consumed", "workers_waited", "workers_consumed")
 
 
 def size(assembly: Assembly) -> int:
-    """The length of the array: the consumer's two times, then `COLUMNS` for each stage."""
-    return 2 + len(COLUMNS) * len(walk(assembly.bound))
+    """The length of the array: `TIMES`, then `COLUMNS` for each stage."""
+    return len(TIMES) + len(COLUMNS) * len(walk(assembly.bound))
 
 
 def read(runtime: Runtime) -> NDArray[np.float64]:
     """The counts so far."""
-    counts = [runtime.waited, runtime.consumed]
+    times = [runtime.waited, runtime.consumed]
+    counts = [*times, 0, 0] if get_worker_info() is None else [0, 0, *times]
     for number, meter in enumerate(runtime.meters):
         storage = runtime.storages.get(number)
         counts += [getattr(meter, name) for name in _METERED]
@@ -30,4 +34,4 @@ def read(runtime: Runtime) -> NDArray[np.float64]:
 
 def column(counts: NDArray[np.float64], name: str) -> NDArray[np.float64]:
     """One of `COLUMNS`, for each stage."""
-    return counts[2:].reshape(-1, len(COLUMNS))[:, COLUMNS.index(name)]
+    return counts[len(TIMES) :].reshape(-1, len(COLUMNS))[:, COLUMNS.index(name)]
