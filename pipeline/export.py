@@ -1,0 +1,88 @@
+"""Writing what a pipeline gives into shards, from every rank at once."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from shardline.sources.codecs import decoder_for
+from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.shards.manifest import names_in
+from shardline.sources.shards.writer import ShardWriter, shard_url
+from shardline.sources.storage import Storage, basename, redact, sibling
+from shardline.sources.storage.pending import ExistsError
+from shardline.sources.storage.urls import split_query
+from shardline.stages.planning.dealing import ENDLESS
+
+if TYPE_CHECKING:
+    from shardline.pipeline import Pipeline
+
+_RANK_MARK = re.compile(r"-\d{5,}of(\d{5,})")
+
+
+def write_shards(pipeline: Pipeline, pattern: str | os.PathLike[str], renumber: bool, **options: Any) -> list[str]:
+    """Write this rank's share of one epoch. `options` are those of `ShardWriter`."""
+    with closing(pipeline.compose()) as copy:
+        progress = copy._progress
+        progress.loaded = None
+        state = progress.driver.fresh(copy.epoch)
+        if progress.driver.bind(state)[0].count == ENDLESS:
+            raise UsageError("This pipeline is endless. Limit it with .with_epoch(n) before write_shards.")
+        rank, world_size = state.rank, state.layout[0]
+        _refuse_other_world_sizes(os.fspath(pattern), world_size, options["storage_options"])
+        own = _marked(os.fspath(pattern), f"-{rank:05d}of{world_size:05d}" if world_size > 1 else "")
+        with ShardWriter(own, **options) as writer, warnings.catch_warnings():
+            # Writers do not wait for each other, so unequal shares hang nothing.
+            warnings.filterwarnings("ignore", ".*which hangs DDP", ShardlineWarning)
+            for number, item in enumerate(copy):
+                writer.write(_as_sample(item, f"{rank:05d}-{number:012d}", renumber))
+    return writer.urls
+
+
+def _marked(pattern: str, mark: str) -> str:
+    """The pattern with `mark` before its extension."""
+    path, query = split_query(pattern)
+    extension = re.search(r"(\.tar)?(\.[A-Za-z]\w*)?$", path)
+    at = extension.start() if extension else len(path)
+    return path[:at] + mark + path[at:] + query
+
+
+def _refuse_other_world_sizes(pattern: str, world_size: int, storage_options: Mapping[str, Any] | None) -> None:
+    """No rank would replace those shards, and the folder would hold every sample twice."""
+    with closing(Storage(storage_options)) as storage:
+        names = names_in(storage, sibling(shard_url(pattern, 0), "") or "./")
+    marks = {"": 1} | {match[0]: int(match[1]) for name in sorted(names) for match in _RANK_MARK.finditer(name)}
+    for mark, ranks in marks.items():
+        if ranks != world_size and basename(url := shard_url(_marked(pattern, mark), 0)) in names:
+            raise ExistsError(
+                f"{redact(url)} was written with a world size of {ranks}, and this is {world_size}, so it would stay "
+                "beside the new shards. Delete the old shards, or write into another folder."
+            )
+
+
+def _as_sample(item: Any, number: str, renumber: bool) -> dict[str, Any]:
+    if not isinstance(item, Mapping):
+        if not isinstance(item, str) and not hasattr(item, "shape"):
+            raise UsageError(
+                f"write_shards needs dicts of fields, arrays or strings, but got a {type(item).__name__}. "
+                "Leave out to_tuple, or map each item to a dict."
+            )
+        item = {_extension(item): item}
+    key = item.get("__key__")
+    sample = {"__key__": key if isinstance(key, str) and not renumber else number}
+    for name, value in item.items():
+        if not str(name).startswith("__"):
+            plain = isinstance(value, (bytes, bytearray, memoryview)) or decoder_for(str(name)) is not None
+            stored = name if plain else f"{name}.{_extension(value)}"
+            if stored in sample:
+                raise UsageError(f"Two fields of {sample['__key__']!r} would be stored as {stored!r}. Rename one.")
+            sample[stored] = value
+    return sample
+
+
+def _extension(value: Any) -> str:
+    return "txt" if isinstance(value, str) else "npy" if hasattr(value, "shape") else "msgpack"

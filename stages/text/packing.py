@@ -1,0 +1,161 @@
+"""What both ways of packing share: checking documents, joining them, and shaping blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.hashing import Numbers
+from shardline.stages.core.stage import brief, check_count
+from shardline.stages.text.fields import (
+    BOUNDS,
+    MASK,
+    POSITIONS,
+    SAMPLES,
+    TOKENS,
+    as_sample,
+    check_number,
+    name_in,
+    sequence,
+    token_ids,
+)
+from shardline.stages.work.program import Work
+from shardline.stages.work.sample_stage import SampleStage
+
+Fill = float | Sequence[float]
+Document = tuple[Any, ...]
+"""The tokens, then each per-token field."""
+
+_TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
+_HOLDS = {"b": "b", "i": "biu", "f": "biuf"}
+
+
+class Run(NamedTuple):
+    """Tokens in a row: a column for each field of a `Document`, and where a document or padding begins."""
+
+    columns: list[NDArray[Any]]
+    begins: NDArray[np.bool_]
+
+    def part(self, start: int, stop: int | None = None) -> Run:
+        """A copy of some of the tokens, so that a block that is kept does not keep a long document."""
+        return Run([column[start:stop].copy() for column in self.columns], self.begins[start:stop].copy())
+
+    @staticmethod
+    def join(runs: Sequence[Run]) -> Run:
+        """One run after another."""
+        columns = [np.concatenate(parts) for parts in zip(*(run.columns for run in runs))]
+        return Run(columns, np.concatenate([run.begins for run in runs]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Packing(SampleStage):
+    """The base of the packing stages. Its per-sample work checks documents, so `on_error` applies to them."""
+
+    length: int
+    _: KW_ONLY
+    field: str = TOKENS
+    bos: int | None = None
+    eos: int | None = None
+    pad_id: int = 0
+    boundaries: bool = False
+    per_token: Mapping[str, Fill] | None = None
+
+    takes_span = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("The block's length", self.length)
+        check_count("pad_id", self.pad_id, 0)
+        for name, token in (("bos", self.bos), ("eos", self.eos)):
+            check_count(f"{name}, a token's id,", 0 if token is None else token, 0)
+        if not isinstance(self.per_token or {}, Mapping):
+            raise UsageError('per_token maps each field to what fills it, as in per_token={"labels": -100}.')
+        fills = {self.field: np.array([self.bos or 0, self.eos or 0, self.pad_id], np.int64)}
+        for name, fill in (self.per_token or {}).items():
+            if name in (self.field, MASK, SAMPLES, *((POSITIONS, BOUNDS) if self.boundaries else ())):
+                raise UsageError(f"pack makes the field {name!r} itself. Leave it out of per_token, or rename yours.")
+            fills[name] = _fills(name, fill)
+        object.__setattr__(self, "_fills", fills)
+
+    @property
+    def fills(self) -> dict[str, NDArray[Any]]:
+        """For each column: its values at a start token, at an end token and in padding, in its type."""
+        fills: dict[str, NDArray[Any]] = vars(self)["_fills"]
+        return fills
+
+    @property
+    def added(self) -> int:
+        """How many tokens each document gains."""
+        return (self.bos is not None) + (self.eos is not None)
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [self.document(as_sample(value, self.field)) for value in values]
+
+    def document(self, sample: Mapping[str, Any]) -> Document:
+        """The columns of a sample, or a `DataError`."""
+        tokens = token_ids(sample[name_in(sample, self.field)], self.field)
+        columns = [tokens]
+        for name in self.per_token or ():
+            column = sequence(sample[name_in(sample, name)], name)
+            if column.shape != tokens.shape:
+                raise DataError(f"it has {len(tokens)} tokens, but its field {name!r} has the shape {column.shape}")
+            if len(column) and column.dtype.kind not in _HOLDS[self.fills[name].dtype.kind]:
+                raise UsageError(
+                    f"The field {name!r} holds {column.dtype}, but its value in per_token makes it "
+                    f"{self.fills[name].dtype}. Write that value as the same kind of number: 0, 0.0 or False."
+                )
+            columns.append(column)
+        return tuple(columns)
+
+    def sizes(self, documents: Sequence[Document]) -> Numbers:
+        """The tokens of each document, with its start and end tokens."""
+        return np.array([len(document[0]) for document in documents], np.int64) + self.added
+
+    def joined(self, documents: Sequence[Document]) -> Run:
+        """Documents in a row, each between its start and end tokens."""
+        columns, step, sizes = [], 1 + self.added, self.sizes(documents)
+        for number, fills in enumerate(self.fills.values()):
+            parts = ([fills[:1]] * (self.bos is not None) + [fills[1:2]] * (1 + (self.eos is not None))) * len(sizes)
+            parts[self.bos is not None :: step] = [document[number] for document in documents]
+            columns.append(np.concatenate(parts, dtype=fills.dtype, casting="unsafe"))
+        begins = np.zeros(len(columns[0]), bool)
+        begins[(np.cumsum(sizes) - sizes)[sizes > 0]] = True
+        return Run(columns, begins)
+
+    def blocks(self, run: Run) -> list[dict[str, Any]]:
+        """The blocks of a run that is one or more whole blocks long, or is shorter and gets padded."""
+        real, length = len(run.begins), int(self.length)
+        if (missing := length - real) > 0:
+            padding = [np.full(missing, fills[2]) for fills in self.fills.values()]
+            run = Run.join([run, Run(padding, np.arange(missing) == 0)])
+        mask = np.ones(len(run.begins), bool)
+        mask[real:] = False
+        fields = {name: column.reshape(-1, length) for name, column in zip((*self.fills, MASK), (*run.columns, mask))}
+        if self.boundaries:
+            fields |= _boundaries(run.begins.reshape(-1, length))
+        return [dict(zip(fields, rows)) for rows in zip(*fields.values())]
+
+
+def _fills(name: str, fill: Fill) -> NDArray[Any]:
+    values = list(fill) if isinstance(fill, (tuple, list)) else [fill] * 3
+    if len(values) != 3:
+        raise UsageError(f"per_token[{name!r}] is a number or (start, end, padding), not {brief(fill)}.")
+    for value in values:
+        check_number(f"per_token[{name!r}]", value)
+    return np.array(values, _TYPES[np.array(values).dtype.kind])
+
+
+def _boundaries(begins: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
+    """Position ids and cumulative lengths, for a matrix with a row for each block."""
+    count, length = begins.shape
+    columns = np.arange(length, dtype=np.int64)
+    rows, starts = np.nonzero(begins | (columns == 0))
+    bounds = np.full((count, length + 1), length, np.int32)
+    bounds[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = starts
+    sizes = np.diff(rows * length + starts, append=count * length)
+    return {POSITIONS: columns - np.repeat(starts, sizes).reshape(count, length), BOUNDS: bounds}
