@@ -1,0 +1,7 @@
+"""The stages that record a teacher's outputs and replay them."""
+
+from shardline.stages.distill.augmenting import RecordTeacher, ReplayTeacher
+from shardline.stages.distill.mixing import MixPairs, Mixup
+from shardline.stages.distill.pairs import Pair
+
+__all__ = ["MixPairs", "Mixup", "Pair", "RecordTeacher", "ReplayTeacher"]

@@ -1,0 +1,118 @@
+"""Mixup and CutMix that follow from the two stored seeds of a pair."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.errors import UsageError
+from shardline.sources.hashing import derive
+from shardline.stages.core.items import describe
+from shardline.stages.distill.augmenting import RecordTeacher, ReplayTeacher
+from shardline.stages.distill.checksum import checksum
+from shardline.stages.distill.pairs import partner_check
+from shardline.stages.distill.tags import Key, Tag, tag_of
+from shardline.stages.work.program import Work
+from shardline.stages.work.sample_stage import SampleStage
+
+
+@dataclass(frozen=True)
+class Mixup:
+    """Mixup and CutMix, for the `mix=` of `record` and `replay`. A pair draws one weight, from Beta(a, a).
+
+    Args:
+        mixup: The a of blending two images. 0 turns it off.
+        cutmix: The a of swapping a box between them. 0 turns it off.
+        probability: That a pair is mixed at all.
+        switch: The probability of CutMix, if both are on.
+        image: The field or tuple position of the image: a tensor or array whose last axes are height and
+            width. By default, the sample's only one with two axes or more.
+        label: A field or tuple position to replace by (its own value, the partner's, its own weight). It may
+            differ between the recording and a replay.
+    """
+
+    mixup: float = 0.8
+    cutmix: float = 1.0
+    probability: float = 1.0
+    switch: float = 0.5
+    image: str | int | None = field(default=None, kw_only=True, repr=False)
+    label: str | int | None = field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, most in (("mixup", math.inf), ("cutmix", math.inf), ("probability", 1), ("switch", 1)):
+            if not isinstance(value := getattr(self, name), (int, float)) or not 0 <= value <= most:
+                raise UsageError(f"{name} must be a number from 0 to {most}, not {value!r}.")
+            object.__setattr__(self, name, float(value))  # Its text is stored and compared.
+        if not (self.mixup or self.cutmix):
+            raise UsageError("mixup and cutmix are both 0. To mix nothing, leave mix= out.")
+
+
+def _mixed(mix: Mixup, own: NDArray[Any], other: NDArray[Any], seed: int) -> tuple[NDArray[Any], float]:
+    """A new image, and the weight of `own` in it."""
+    generator = np.random.Generator(np.random.PCG64(seed))
+    chance, choice, down, across = generator.random(4).tolist()
+    if chance >= mix.probability:
+        return own.copy("K"), 1.0
+    if mix.mixup and not (mix.cutmix and choice < mix.switch):
+        weight = float(generator.beta(mix.mixup, mix.mixup))
+        blend = own * np.float32(weight) + other * np.float32(1 - weight)
+        return (blend if own.dtype.kind == "f" else np.rint(blend)).astype(own.dtype, copy=False), weight
+    half = math.sqrt(1 - generator.beta(mix.cutmix, mix.cutmix)) / 2
+    rows, columns = (
+        slice(round(max(centre - half, 0) * side), round(min(centre + half, 1) * side))
+        for centre, side in zip((down, across), own.shape[-2:])
+    )
+    cut = own.copy("K")
+    cut[..., rows, columns] = box = other[..., rows, columns]
+    return cut, 1 - box.size / own.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MixPairs(SampleStage):
+    """Mix each sample that `augmented` made with the partner that `Pair` gave it."""
+
+    mix: Mixup
+    augmented: RecordTeacher | ReplayTeacher = field(repr=False)
+
+    skippable = False
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [self._sample(own, other, tag_of(label)) for (own, other), label in zip(values, work.labels)]
+
+    def _sample(self, own: Any, other: Any, tag: Tag) -> Any:
+        import torch
+
+        fields: Any = dict(own) if isinstance(own, Mapping) else list(own)
+        name = self._image(own if isinstance(own, Mapping) else dict(enumerate(own)))
+        first, second = np.asarray(own[name]), np.asarray(other[name])
+        if first.shape != second.shape:
+            raise UsageError(
+                f"{describe(tag)} is {first.shape} and its partner {second.shape}. Crop all images to one shape."
+            )
+        image, weight = _mixed(self.mix, first, second, derive(*sorted((tag.seed, tag.partner[1]))))
+        fields[name] = torch.from_numpy(image) if isinstance(own[name], torch.Tensor) else image
+        if (label := self.mix.label) is not None:
+            fields[label] = (own[label], other[label], weight)
+        if isinstance(self.augmented, RecordTeacher):
+            key = "__key__" if isinstance(own, Mapping) else -2
+            fields[key] = Key.of(tag, (*own[key].checks, partner_check(tag.partner[0]), checksum(image, tag.seed)))
+        elif tag.checks[2] and checksum(image, tag.seed) != tag.checks[2]:
+            raise self.augmented.changed(tag)
+        return fields if isinstance(own, Mapping) else tuple(fields)
+
+    def _image(self, fields: Mapping[Any, Any]) -> Any:
+        """The image's field, after a check of those that the settings name."""
+        if self.mix.label is not None and self.mix.label not in fields:
+            raise UsageError(f"Mixup has label={self.mix.label!r}, but the sample has only {list(fields)}.")
+        images = [name for name, value in fields.items() if getattr(value, "ndim", 0) >= 2]
+        if self.mix.image in images or (self.mix.image is None and len(images) == 1):
+            return images[0] if self.mix.image is None else self.mix.image
+        raise UsageError(
+            f"Mixup needs one image as a tensor or an array, and the sample's are {images}. Decode it within the "
+            "augmentation or, of several, name one with image=."
+        )
