@@ -1,0 +1,1 @@
+"""The sources that are not tar shards."""

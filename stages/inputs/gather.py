@@ -1,0 +1,89 @@
+"""Minibatches of tensors that are already in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardline.sources.errors import UsageError
+from shardline.sources.hashing import Numbers
+from shardline.stages.batch import Batch
+from shardline.stages.collate import marked
+from shardline.stages.core.context import Context
+from shardline.stages.core.flow import Flow
+from shardline.stages.core.items import Items
+from shardline.stages.core.stage import Upstream
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Batch):
+    """Turn each `size` indices into those rows of `ids`. The types of a dict are numbered on, one after another."""
+
+    ids: Any = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.ids, Mapping):
+            object.__setattr__(self, "ids", {kind: _tensor(ids, f"ids[{kind!r}]") for kind, ids in self.ids.items()})
+        else:
+            object.__setattr__(self, "ids", _tensor(self.ids, "ids"))
+
+    def lengths(self) -> list[int]:
+        """The number of rows of each type."""
+        return [len(ids) for ids in (self.ids.values() if isinstance(self.ids, dict) else [self.ids])]
+
+    def signature(self) -> str:
+        return f"Gather({self.lengths()})"
+
+    def flow(self, upstream: Upstream, context: Context) -> Flow:
+        # A pool would only add a copy, and its processes cannot reach the caller's device.
+        return super().flow(upstream, context.but(parallel=None))
+
+    def batch(self, members: Items, room: Any) -> Any:
+        rows = np.asarray(members.values, np.int64)
+        if not isinstance(self.ids, dict):
+            batch = _rows(self.ids, rows)
+            return marked(batch, _beside(batch, _padding(members))) if self.pad else batch
+        batches, masks, start = {}, {}, 0
+        padding = _padding(members)
+        for kind, ids in self.ids.items():
+            chosen = (rows >= start) & (rows < start + len(ids))
+            batches[kind] = _rows(ids, rows[chosen] - start)
+            if self.pad:
+                masks[kind] = _beside(ids, padding[chosen])
+            start += len(ids)
+        return marked(batches, masks) if self.pad else batches
+
+
+def _tensor(ids: Any, name: str) -> Any:
+    import torch
+
+    try:
+        tensor = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"{name} must be a tensor, an array or a list of numbers ({error}).") from None
+    if not tensor.dim():
+        raise UsageError(f"{name} is a single number. For the ids below it, pass torch.arange({tensor.item()}).")
+    if tensor.dtype == torch.bool and tensor.dim() == 1:
+        raise UsageError(f"{name} is a mask of booleans. For the ids that it marks, pass mask.nonzero().flatten().")
+    return tensor
+
+
+def _padding(members: Items) -> Any:
+    """An index's label is a number, and that of a repeat is a tuple."""
+    if isinstance(members.labels, np.ndarray):
+        return np.zeros(len(members), bool)
+    return np.array([isinstance(label, tuple) for label in members.labels], bool)
+
+
+def _beside(tensor: Any, array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array).to(tensor.device)
+
+
+def _rows(ids: Any, rows: Numbers) -> Any:
+    return ids.index_select(0, _beside(ids, rows))

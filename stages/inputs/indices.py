@@ -1,0 +1,152 @@
+"""Map-style datasets: a source of indices, and the stage that loads them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.catalog import Catalog, Known, Reading, Run
+from shardline.sources.errors import UsageError
+from shardline.sources.hashing import Numbers
+from shardline.stages.core.context import Context
+from shardline.stages.core.stage import check_choice, check_count
+from shardline.stages.inputs.orders import Draws, Strided, Wrapped
+from shardline.stages.planning.order import Composed, Order
+from shardline.stages.reading.read import Read
+from shardline.stages.reading.source import Source
+from shardline.stages.reading.subset import Subset
+from shardline.stages.work.program import Work
+from shardline.stages.work.sample_stage import SampleStage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Indices(Source):
+    """The indices below `size`, or below its length. See `sl.dataset`."""
+
+    size: int | Sized
+    share: Literal["contiguous", "strided"] = field(default="contiguous", kw_only=True)
+    drop_last: bool = field(default=False, kw_only=True)
+    pad: bool = field(default=False, kw_only=True)
+    run_length: int = field(default=1, kw_only=True)
+    weights: Any = field(default=None, kw_only=True)
+    draws: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.size, Sized):
+            check_count("The size", self.size, 0)
+        check_choice("share", self.share, ("contiguous", "strided"))
+        check_count("run_length", self.run_length)
+        check_count("draws", self.draws or 0, 0)
+        if self.drop_last and self.pad:
+            raise UsageError("drop_last and pad are two ways to give the ranks equal shares. Choose one.")
+        if self.run_length > 1 and (self.share == "strided" or self.weights is not None):
+            raise UsageError("Runs of successive indices need share='contiguous', and no weights.")
+        if self.draws is not None and self.weights is None:
+            raise UsageError("draws= goes with weights=. To set an epoch's length without them, use .with_epoch(n).")
+
+    def catalog(self, storage: Any, known: Known | None, read: Read) -> Catalog:
+        size = len(self.size) if isinstance(self.size, Sized) else int(self.size)
+        facts: dict[str, Any] = {"share": self.share, "drop_last": bool(self.drop_last), "pad": bool(self.pad)}
+        if self.weights is None:
+            return _Range(size, int(self.run_length), facts)
+        if read.find(Subset):
+            raise UsageError("Weighted draws cannot keep to a subset. Give the other samples a weight of 0.")
+        sums = _running_sums(self.weights, size)
+        facts["weights"] = hashlib.blake2b(sums.tobytes(), digest_size=8).hexdigest()
+        facts["draws"] = size if self.draws is None else int(self.draws)
+        return _Weighted(sums, facts)
+
+    def order(self, bounds: Numbers, catalog: Catalog, shuffled: bool, context: Context) -> Order:
+        order: Order
+        if isinstance(catalog, _Weighted):
+            order = Draws(catalog.describe()["draws"], catalog.sums, context.common_seed("draws", context.salt))
+        else:
+            order = super().order(bounds, catalog, shuffled, context)
+        if (left := order.size % context.lanes) and (self.drop_last or self.pad):
+            order = Composed(order, Wrapped(order.size - left + self.pad * context.lanes, order.size))
+        return Composed(order, Strided(order.size, context.lanes)) if self.share == "strided" else order
+
+
+def _running_sums(weights: Any, size: int) -> NDArray[np.float64]:
+    """They end at exactly 1."""
+    try:
+        array = np.asarray(weights.detach().cpu().double() if hasattr(weights, "detach") else weights, np.float64)
+    except (TypeError, ValueError):
+        raise UsageError(f"weights must be numbers, one for each sample, not a {type(weights).__name__}.") from None
+    if array.shape != (size,):
+        raise UsageError(f"weights must have one number for each of the {size} samples, but has shape {array.shape}.")
+    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
+        raise UsageError(f"weights[{bad[0]}] is {array[bad[0]]}. A weight must be finite and not negative.")
+    if not array.any():
+        raise UsageError("No sample has a weight above 0, so none can be drawn.")
+    sums = np.cumsum(array / array.max())
+    sums /= sums[-1]
+    return sums
+
+
+class _Range(Catalog):
+    """A sample is its index, and so is its key. They stay arrays, so that no Python runs for each."""
+
+    names = ("the dataset",)
+
+    def __init__(self, size: int, block: int, facts: dict[str, Any]) -> None:
+        self.counts, self.block, self._facts = np.array([size], np.int64), block, {"samples": size, **facts}
+
+    def describe(self) -> dict[str, Any]:
+        return self._facts
+
+    def _indices(self, rows: Numbers) -> Numbers:
+        return rows
+
+    def read(self, part: int, rows: Numbers) -> Reading:
+        indices = self._indices(rows)
+        return Reading(iter([Run(indices, indices, 0)]))
+
+    def keys(self, part: int, rows: Numbers) -> list[Any]:
+        return list(self._indices(rows).tolist())
+
+
+class _Weighted(_Range):
+    """Its rows are the numbers that `Draws` gives."""
+
+    def __init__(self, sums: NDArray[np.float64], facts: dict[str, Any]) -> None:
+        super().__init__(len(sums), 1, facts)
+        self.sums = sums
+
+    def _indices(self, rows: Numbers) -> Numbers:
+        return rows % len(self.sums)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(SampleStage):
+    """Replace each index by `dataset[index]`. See `sl.dataset`."""
+
+    dataset: Any
+
+    deferred = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kinds = [kind.__name__ for kind in type(self.dataset).__mro__]
+        if "IterableDataset" in kinds or not (isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")):
+            raise UsageError(f"A {kinds[0]} cannot be read by index and len(). Read it with sl.iterable.")
+        if isinstance(self.dataset, (str, bytes)):
+            raise UsageError(
+                "sl.dataset takes a dataset or a sequence. For files, use sl.shards, sl.lines or the like."
+            )
+
+    @property
+    def runs_user_code(self) -> bool:
+        return type(self.dataset) not in (list, tuple, range, np.ndarray)
+
+    def apply(self, value: Any) -> Any:
+        return self.dataset[value]
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [self.dataset[index] for index in values]
