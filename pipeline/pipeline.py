@@ -25,6 +25,7 @@ from shardline.stages.core.items import Items
 from shardline.stages.core.stage import PipelineStage, check_count
 from shardline.stages.reading.ranks import distributed
 from shardline.stages.samples import Compose
+from shardline.stats import Stats
 
 Self = TypeVar("Self", bound="Pipeline")
 
@@ -171,6 +172,16 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         """
         return int(tally.column(self._progress.counts(), "skips").sum())
 
+    def stats(self) -> Stats:
+        """What each stage has done so far, in this process and its workers. Print it to see the bottleneck.
+
+        >>> pipeline = sl.shards("data/train-{0000..0003}.tar").decode(jpg=None).batched(64)
+        >>> batches = list(pipeline)
+        >>> [stage.items for stage in pipeline.stats().stages]
+        [256, 256, 4]
+        """
+        return Stats.of(self._progress)
+
     def close(self) -> None:
         """End the workers and connections that are kept between epochs. The pipeline stays usable.
 
@@ -193,6 +204,11 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         name, mailbox, loaded, known = pickled["rest"]
         self._progress = Progress(Assembly(pickling.loads(*pickled["stages"])), name, mailbox)
         self._progress.loaded, self._progress.driver.runtime.known = loaded, known
+
+
+def assembly_of(pipeline: Pipeline) -> Assembly:
+    """A pipeline's stages, for code in this package that builds on them."""
+    return pipeline._progress.assembly
 
 
 def _places(items: Items) -> list[Any]:

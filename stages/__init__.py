@@ -6,6 +6,8 @@ from shardline.stages.core.stage import PipelineStage
 from shardline.stages.decode import Decode
 from shardline.stages.device import ToDevice
 from shardline.stages.epochs import Repeat, Slice, WithEpoch, WithLength
+from shardline.stages.mixing.combination import Concat, Interleave
+from shardline.stages.mixing.mix import Mix
 from shardline.stages.mock import Mock
 from shardline.stages.parallel import Parallel
 from shardline.stages.reading.ranks import SplitByRank
@@ -19,13 +21,16 @@ from shardline.stages.work.sample_stage import SampleStage
 __all__ = [
     "Batch",
     "Compose",
+    "Concat",
     "Decode",
     "EndTogether",
     "FlatMap",
+    "Interleave",
     "ListShards",
     "Map",
     "MapDict",
     "MapTuple",
+    "Mix",
     "Mock",
     "Parallel",
     "PipelineStage",

@@ -15,7 +15,7 @@ from shardline.sources.errors import UsageError
 from shardline.stages.collate import Collator, marked, uncollate
 from shardline.stages.core.context import Context
 from shardline.stages.core.flow import Chunk, Chunks, Flow, Mark, Position, Stream
-from shardline.stages.core.items import Items, as_list
+from shardline.stages.core.items import Items, Padding, as_list, key_of
 from shardline.stages.core.stage import Upstream, check_count, check_function
 from shardline.stages.planning.dealing import ENDLESS, Steps, plan_steps
 from shardline.stages.planning.spans import Spans, union
@@ -23,8 +23,6 @@ from shardline.stages.work.apply import Apply
 from shardline.stages.work.program import Group, Work
 from shardline.stages.work.sample_stage import SampleStage
 
-# The label of a sample that is repeated to fill a batch.
-_PADDING = ("the padding", "")
 _SMALL_BATCHES = 256
 
 
@@ -85,7 +83,7 @@ class Batch(Collating):
             return batch
         import torch
 
-        return marked(batch, torch.tensor([isinstance(label, tuple) and label == _PADDING for label in members.labels]))
+        return marked(batch, torch.tensor([isinstance(label, Padding) for label in members.labels]))
 
     def flow(self, upstream: Upstream, context: Context) -> Flow:
         context_of_samples = context.but(demand=context.demand * self.size)
@@ -128,7 +126,9 @@ class Batch(Collating):
 
 def _deal(steps: Steps, samples: int, context: Context) -> tuple[Steps, tuple[int, int]]:
     """A DataLoader worker's whole batches, and the span of the rank's samples that fills them."""
-    hands = [steps.every(seat, context.workers) for seat in range(context.worker_seat + 1)]
+    # The hands with the epoch's last batches lie last, so that the others start on a batch's edge.
+    seats = [(steps.length + later) % context.workers for later in range(context.workers)]
+    hands = [steps.every(seat, context.workers) for seat in seats[: seats.index(context.worker_seat) + 1]]
     stop = sum(hand.samples(hand.length) for hand in hands)
     start = stop - hands[-1].samples(hands[-1].length)
     return hands[-1], (start, samples if len(hands) == context.workers else stop)
@@ -195,7 +195,8 @@ class _Groups(Flow):
         padding = source.pick(np.arange(stage.size - len(group)) % len(source))
         # Later stages may change a sample in place, so each repeat is a copy.
         values = [copy.deepcopy(value) for value in as_list(padding.values)]
-        return Items.join([group, Items(values, padding.seeds, [_PADDING] * len(values))])
+        labels = [Padding("the padding", key_of(label), label) for label in as_list(padding.labels)]
+        return Items.join([group, Items(values, padding.seeds, labels)])
 
 
 def _after(marks: list[Mark], given: int, taken: int) -> Position:

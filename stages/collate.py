@@ -89,11 +89,11 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def marked(batch: Any, padding: Any) -> Any:
-    """The batch with what says that it is padded: under "__pad__" in a dict, or else as the last element."""
-    if isinstance(batch, Mapping):
-        return {**batch, PAD: padding}
-    return (*batch, padding) if isinstance(batch, tuple) else (batch, padding)
+def marked(item: Any, mark: Any, field: str = PAD) -> Any:
+    """The item with a mark: under `field` in a dict, or else as the last element of a tuple."""
+    if isinstance(item, Mapping):
+        return {**item, field: mark}
+    return (*item, mark) if isinstance(item, tuple) else (item, mark)
 
 
 def uncollate(batch: Any) -> list[Any]:

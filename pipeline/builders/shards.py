@@ -11,6 +11,7 @@ from shardline.sources.limits import Limits
 from shardline.sources.storage import Cache, Transport, Urls
 from shardline.stages import ListShards, Mock, ReadTar, ResampleShards, SplitByRank
 from shardline.stages.core.faults import OnError
+from shardline.stages.core.watchdog import HANG_SECONDS
 
 
 def shards(
@@ -34,6 +35,7 @@ def shards(
     transport: Transport | None = None,
     on_error: OnError = "raise",
     limits: Limits | None = None,
+    hang_seconds: float | None = HANG_SECONDS,
 ) -> Pipeline:
     """The samples of WebDataset tar shards: dicts of `bytes`, with `__key__` and `__url__`.
 
@@ -62,6 +64,7 @@ def shards(
         on_error: "raise", "warn", "skip", or a function that gets each error and skips unless it raises
             or returns False. Also the default for every later stage.
         limits: Sizes past which input is refused.
+        hang_seconds: Warn of a stage or a read that stands still for so long. None switches that off.
 
     >>> sample = next(iter(sl.shards("data/train-{0000..0003}.tar", fields=["cls", "txt"])))
     >>> sorted(sample)
@@ -78,6 +81,7 @@ def shards(
         transport=transport,
         on_error=on_error,
         limits=limits or Limits(),
+        hang_seconds=hang_seconds,
     )
     ranks = SplitByRank(True, rank, world_size, lanes, group, nodes)
     return Pipeline(source, *[ResampleShards()] * resample, ranks, ReadTar(fields, key, end_marker))

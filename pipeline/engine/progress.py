@@ -23,6 +23,7 @@ from shardline.sources.hashing import derive, digest
 from shardline.stages.core.context import Context
 from shardline.stages.core.flow import END, Flow, Position
 from shardline.stages.core.items import as_list
+from shardline.stages.core.watchdog import Busy
 from shardline.stages.planning.dealing import ENDLESS
 
 _POST_SECONDS = 0.5
@@ -195,7 +196,9 @@ class Progress:
             asked = posted = time.perf_counter()
             while True:
                 left = (last_step or 0) - current.passed - current.taken
-                if not (chunk := stream.pull(left - 1 if left > 1 else left if left == 1 else ENDLESS)):
+                with Busy(runtime.stages[-1]):
+                    chunk = stream.pull(left - 1 if left > 1 else left if left == 1 else ENDLESS)
+                if not chunk:
                     break
                 current.passed, current.taken, current.after = current.passed + current.taken, 0, chunk.after
                 values, chunk = as_list(chunk.items.values), None

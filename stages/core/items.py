@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,6 +71,14 @@ def as_list(column: Any) -> list[Any]:
     """A column as a list of Python values."""
     listed: list[Any] = column.tolist() if isinstance(column, np.ndarray) else column
     return listed
+
+
+class Padding(NamedTuple):
+    """The label of a sample that is repeated to fill a batch. `of` is that sample's own label."""
+
+    place: str
+    key: Any
+    of: Any
 
 
 def key_of(label: Any) -> Any:

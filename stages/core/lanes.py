@@ -73,6 +73,10 @@ class Merged(Flow):
 def _bind(upstream: Upstream, rank: Context) -> Flow:
     lanes = rank.layout.lanes
     mine = [rank.but(lane=lane, lanes=lanes) for lane in range(rank.lane, lanes, rank.lanes)]
+    if rank.workers > 1 and len(mine) > 1 and not rank.span:
+        # Each lane would deal to the workers by itself, and their sums must be the rank's deal.
+        count = _bind(upstream, rank.alone()).length
+        rank = rank if count is None else rank.but(span=rank.piece(count))
     if rank.span:
         mine.sort(key=lambda lane: lane.seat)
         mine = [

@@ -16,6 +16,7 @@ from shardline.stages.core.faults import Fault
 from shardline.stages.core.flow import Chunk, Chunks, Flow, Position, Stream
 from shardline.stages.core.items import Items, as_list
 from shardline.stages.core.randomness import Scope
+from shardline.stages.core.watchdog import Busy
 
 if TYPE_CHECKING:
     from shardline.stages.core.context import Context
@@ -42,7 +43,7 @@ class Replay(Flow):
                 with scope.entered(again=True):
                     scope.reseed(context.own_seed("globals"))
                 while not run.ended:
-                    with scope.entered(again=True):
+                    with scope.entered(again=True), Busy(self._stage, lambda: [run.label]):
                         values, labels, seconds = run.gather()
                     meter.add(len(values), seconds)
                     seeds = spread(context.own_seed("items"), np.arange(given, given + len(values)))
@@ -68,7 +69,7 @@ class _Run:
 
     def __init__(self, stage: PipelineStage, stream: Stream) -> None:
         self._stage, self._stream = stage, stream
-        self._label: Any = None
+        self.label: Any = None
         self._waited = 0.0
         self._error: Exception | None = None
         self._outputs = self._start()
@@ -80,11 +81,12 @@ class _Run:
     def _inputs(self) -> Iterator[Any]:
         while True:
             start = time.perf_counter()
-            chunk = self._stream.pull()
+            with Busy(self._stage):
+                chunk = self._stream.pull()
             self._waited += time.perf_counter() - start
             if chunk is None:
                 return
-            for self._label, value in zip(chunk.items.labels, as_list(chunk.items.values)):
+            for self.label, value in zip(chunk.items.labels, as_list(chunk.items.values)):
                 yield value
 
     def gather(self) -> tuple[list[Any], list[Any], float]:
@@ -95,7 +97,7 @@ class _Run:
         try:
             for value in islice(self._outputs, _MOST_ITEMS):
                 values.append(value)
-                labels.append(self._label)
+                labels.append(self.label)
                 if len(values) == _MOST_ITEMS or time.perf_counter() - start > _MOST_SECONDS:
                     self.ended = False
                     break
@@ -108,7 +110,7 @@ class _Run:
         if isinstance(self._error, ShardlineError):
             raise self._error
         if self._error is not None:
-            raise Fault(0, self._label, self._error).explain(self._stage, skippable=False)
+            raise Fault(0, self.label, self._error).explain(self._stage, skippable=False)
 
     def close(self) -> None:
         """Run the generator's `finally` blocks."""

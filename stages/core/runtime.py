@@ -12,6 +12,7 @@ from shardline.sources.errors import ShardlineWarning
 from shardline.sources.storage import Storage
 from shardline.stages.core.meter import Meter
 from shardline.stages.core.stage import PipelineStage
+from shardline.stages.core.watchdog import Watchdog, hang_seconds
 from shardline.stages.reading.feed import Feeds
 from shardline.stages.work.pools import Pools
 from shardline.stages.work.room import Slabs
@@ -42,6 +43,7 @@ class Runtime:
         self.storages: dict[int, Storage] = {}
         self.meters = [Meter() for _ in self.stages]
         self.waited = self.consumed = 0.0
+        self.watchdog = Watchdog(self.stages, hang_seconds(self.stages), self.meters)
         self.feeds, self.slabs = Feeds(), Slabs()
         self.pools = Pools(self.stages, self.slabs)
         self._numbers = {id(stage): number for number, stage in enumerate(self.stages)}
@@ -88,6 +90,7 @@ class Runtime:
     def begin_pass(self) -> None:
         """Count a pass as running."""
         self._passes += 1
+        self.watchdog.start()
         if self._passes == 1:
             self.pools.refresh()
 
@@ -96,6 +99,7 @@ class Runtime:
         self._passes -= 1
         if self._passes or self.pid != os.getpid():
             return
+        self.watchdog.stop()
         if next_epoch is None:
             self.close()
         elif not self.feeds.drop_parked(unless_epoch=next_epoch):
@@ -104,6 +108,7 @@ class Runtime:
     def close(self) -> None:
         """End every thread, process and connection. The runtime can be used again."""
         if self.pid == os.getpid():
+            self.watchdog.stop()
             self.pools.close()
             self._stop_reading()
             self.slabs.clear()

@@ -105,7 +105,9 @@ class _Strand(Flow):
                 places = [(reader.catalog, part, row) for row in rows.tolist()]
                 yield Chunk(Items(places, spread(seed, self._bounds[part] + rows), rows), int)
             return
-        readings = reader.ahead(self._announced(requests), lambda request: reader.catalog.read(*request))
+        readings = reader.ahead(
+            self._announced(requests), lambda request: reader.catalog.read(*request), lambda request: request[0]
+        )
         with closing(readings):
             for (part, rows), runs in readings:
                 seeds, given = spread(seed, self._bounds[part] + rows), 0

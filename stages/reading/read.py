@@ -80,7 +80,7 @@ class Read(PipelineStage):
         """The reader's samples, read by whichever thread asks for them."""
         runtime, shuffled = context.runtime, self.shuffles(context.shuffled)
         catalog = runtime.catalog(self)
-        reader = Reader(catalog, self.storage(runtime), runtime.meter(self), context)
+        reader = Reader(self, catalog, self.storage(runtime), context)
         if context.readers > 1 and not catalog.resumable:
             raise UsageError(
                 f"{catalog.names[0]} can be read only once, so {context.readers} readers cannot share it. Read it "

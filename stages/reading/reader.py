@@ -15,7 +15,8 @@ from shardline.sources.errors import DataError
 from shardline.sources.storage import Storage
 from shardline.stages.core.context import Context
 from shardline.stages.core.faults import OnError, handle
-from shardline.stages.core.meter import Meter
+from shardline.stages.core.stage import PipelineStage
+from shardline.stages.core.watchdog import Busy
 
 Request = TypeVar("Request")
 
@@ -29,8 +30,9 @@ _ITEM_OVERHEAD = 200
 class Reader:
     """Opens readings ahead, counts what they give, and applies `on_error` to what they lose."""
 
-    def __init__(self, catalog: Catalog, storage: Storage | None, meter: Meter, context: Context) -> None:
-        self.catalog, self.context, self._storage, self._meter = catalog, context, storage, meter
+    def __init__(self, stage: PipelineStage, catalog: Catalog, storage: Storage | None, context: Context) -> None:
+        self.catalog, self.context, self._storage = catalog, context, storage
+        self._stage, self._meter = stage, context.runtime.meter(stage)
         self.on_error: OnError = "raise" if context.strict else context.on_error
         self._item_bytes = 0.0
 
@@ -39,7 +41,7 @@ class Reader:
         return self._item_bytes
 
     def ahead(
-        self, requests: Iterator[Request], start: Callable[[Request], Reading]
+        self, requests: Iterator[Request], start: Callable[[Request], Reading], part: Callable[[Request], int]
     ) -> Generator[tuple[Request, Iterator[Run]], None, None]:
         """Each request with its runs. Later requests are started while the storage has room for them."""
         started: deque[tuple[Request, Reading]] = deque()
@@ -51,15 +53,19 @@ class Reader:
                     started.append((request, _attempt(start, request)))
                 if not started:
                     return
-                yield started[0][0], _split_at_damage(self._counted(started[0][1]))
+                yield started[0][0], _split_at_damage(self._counted(started[0][1], part(started[0][0])))
                 started.popleft()[1].close()
         finally:
             for _, reading in started:
                 reading.close()
 
-    def _counted(self, reading: Reading) -> Iterator[Run]:
-        start = time.perf_counter()
-        for run in reading:
+    def _counted(self, reading: Reading, part: int) -> Iterator[Run]:
+        runs, start = iter(reading), time.perf_counter()
+        while True:
+            with Busy(self._stage, lambda: f"reading {self.catalog.names[part]}"):
+                run = next(runs, None)
+            if run is None:
+                return
             if count := len(run.values):
                 self._meter.add(count, time.perf_counter() - start)
                 self._meter.nbytes += run.nbytes

@@ -68,6 +68,7 @@ class _Strand(Flow):
         readings = reader.ahead(
             self._portions(first),
             lambda entry: reader.catalog.scan(entry[1].part, cursor if entry[0] == first else 0),
+            lambda entry: entry[1].part,
         )
         with closing(readings):
             for (number, portion, repeat), runs in readings:

@@ -13,6 +13,7 @@ from shardline.sources.storage import Storage
 from shardline.stages.core.context import Context
 from shardline.stages.core.faults import OnError, check_on_error
 from shardline.stages.core.stage import PipelineStage, check_count
+from shardline.stages.core.watchdog import HANG_SECONDS, check_hang_seconds
 from shardline.stages.planning.epoch import order_samples
 from shardline.stages.planning.order import Order
 
@@ -28,11 +29,13 @@ class Source(PipelineStage):
         seed: Fixes every order and random number of the pipeline.
         on_error: For the source, and the default for every later stage.
         limits: For the source and the decoders.
+        hang_seconds: Work that stands still for so long is reported. None switches that off.
     """
 
     seed: int = 0
     on_error: OnError = "raise"
     limits: Limits = field(default=Limits())
+    hang_seconds: float | None = field(default=HANG_SECONDS, repr=False)
 
     level = "lane"
     # False for a source that must be read in order by one reader.
@@ -43,6 +46,7 @@ class Source(PipelineStage):
     def __post_init__(self) -> None:
         check_count("seed", self.seed, -(1 << 63))
         check_on_error(self.on_error)
+        check_hang_seconds(self.hang_seconds)
 
     def storage_settings(self) -> dict[str, Any] | None:
         """The arguments of the `Storage` that the source reads through, or None if it is in memory."""

@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from shardline.stages.work.pools import Pool
     from shardline.stages.work.sample_stage import SampleStage
 
-# Tasks are sized by time. Since every sample has its own seed, their size changes no result.
-_TASK_SECONDS, _MOST_ITEMS = 0.01, 1024
+_MOST_ITEMS = 1024
 _TASKS_PER_WORKER = 4
 _LONGEST_DROUGHT = 1_000_000
 
@@ -55,7 +54,7 @@ class Apply(Passing):
             self.like(Flow())
             if upstream.count == ENDLESS:
                 self.count = self.total = ENDLESS
-        self._size = 1
+        self._size, self._task_seconds = 1, max(bound.stage.task_seconds for bound in (*inner, *stages))
 
     @staticmethod
     def after(upstream: Flow, stage: SampleStage, context: Context, inner: tuple[Bound, ...] = ()) -> Flow:
@@ -139,7 +138,7 @@ class Apply(Passing):
         """Count the work and apply `on_error`. Returns what must be raised after the items."""
         runtime = self.context.runtime
         seconds = sum(report.seconds for report in outcome.reports) / count
-        self._size = max(min(int(_TASK_SECONDS / max(seconds, 1e-9)), 2 * self._size, _MOST_ITEMS), 1)
+        self._size = max(min(int(self._task_seconds / max(seconds, 1e-9)), 2 * self._size, _MOST_ITEMS), 1)
         for report in outcome.reports:
             stage, meter, sound_from = runtime.stages[report.stage], runtime.meters[report.stage], 0
             meter.add(report.given - len(report.faults), report.seconds)

@@ -22,6 +22,7 @@ from typing import Any
 from shardline.sources.errors import UsageError, WorkerError
 from shardline.stages.core.items import Items
 from shardline.stages.core.stage import PipelineStage
+from shardline.stages.core.watchdog import hang_seconds
 from shardline.stages.parallel import Parallel
 from shardline.stages.work.pools import Pool
 from shardline.stages.work.program import Outcome, Program
@@ -67,7 +68,7 @@ class Processes(Pool):
         covered = self._stages[: self._stages.index(self._parallel)]
         stages = [stage if isinstance(stage, SampleStage) else None for stage in covered]
         try:
-            return pack((stages, self._parallel))
+            return pack((stages, self._parallel, hang_seconds(self._stages)))
         except Exception as error:
             raise UsageError(
                 f"The stages before parallel() cannot be sent to worker processes: {error}. Open files, locks and "

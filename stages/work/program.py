@@ -15,6 +15,7 @@ from shardline.sources.limits import Limits
 from shardline.stages.core.faults import Fault, is_fatal
 from shardline.stages.core.items import Items, as_list
 from shardline.stages.core.randomness import Scope
+from shardline.stages.core.watchdog import Busy
 from shardline.stages.work.room import Room, Slabs
 
 PART = 32
@@ -138,12 +139,13 @@ class Runner:
         values = as_list(values)
         if not stage.runs_user_code:
             try:
-                return stage.apply_all(values, work), []
+                with Busy(stage, lambda: work.labels):
+                    return stage.apply_all(values, work), []
             except Exception:
                 pass  # The loop below finds the sample.
         results, faults, apply = [], [], stage.apply
         scope = Scope(self._seeds_globals and stage.runs_user_code and stage.seeded, work.limits, reader)
-        with scope.entered():
+        with scope.entered(), Busy(stage, lambda: [scope.label]):
             for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
                 scope.reseed(seed)
                 try:

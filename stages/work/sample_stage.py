@@ -39,6 +39,8 @@ class SampleStage(PipelineStage):
     seeded: ClassVar[bool] = True
     # False where `on_error` does not apply, because a failure would lose a whole batch.
     skippable: ClassVar[bool] = True
+    # Tasks are sized by time. Since every sample has its own seed, their size changes no result.
+    task_seconds: ClassVar[float] = 0.01
 
     def __post_init__(self) -> None:
         check_on_error(self.on_error)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from shardline.sources.errors import UsageError, WorkerError
+from shardline.stages.core.watchdog import Watchdog
 from shardline.stages.work.program import Outcome, Runner
 from shardline.stages.work.room import Slabs
 from shardline.stages.work.wire import Line, pack, portable
@@ -25,13 +26,14 @@ def main(ends: list[int]) -> NoReturn:
     try:
         import torch  # noqa: F401  (Once, before the fork. Its generator is seeded for user code.)
 
-        stages, parallel = lifeline.receive()
+        stages, parallel, hang_seconds = lifeline.receive()
         gc.freeze()  # Or the collector would copy every shared page.
         for number, line in enumerate(lines):
             if (pid := os.fork()) == 0:
                 for other in lines:
                     if other is not line:
                         other.close()
+                Watchdog(stages, hang_seconds).start()
                 _work(line, lifeline, Runner(stages, Slabs(), seeds_globals=True), parallel, number)
             workers[pid] = number
         for line in lines:
