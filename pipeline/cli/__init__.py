@@ -63,7 +63,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _run(argv: Sequence[str]) -> int:
     args = _parse(argv)
     with terminal.StatusLine() as status, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: status.say(f"shardline: warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: status.say(
+            f"shardline: warning: {terminal.as_flags(str(message))}"
+        )
         args.progress = None if args.quiet else status.show
         result: terminal.Result = args.run(args)
         status.clear()

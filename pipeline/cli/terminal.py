@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import shutil
 import sys
 import time
@@ -55,7 +56,14 @@ def _plain(value: Any) -> Any:
 
 
 def complain(message: str) -> None:
-    print(f"shardline: {escape(message)}", file=sys.stderr)
+    print(f"shardline: {escape(as_flags(message))}", file=sys.stderr)
+
+
+def as_flags(message: str) -> str:
+    """A message of the library, with the keywords that it recommends spelled as the command's flags."""
+    message = re.sub(r"\b(index|end_marker)=False\b", lambda m: "--no-" + m[1].replace("_", "-"), message)
+    message = re.sub(r"\b(overwrite|rekey|skip_damaged)=True\b", lambda m: "--" + m[1].replace("_", "-"), message)
+    return re.sub(r"\w+= \((--[\w-]+)\)", r"\1", message)
 
 
 def size(count: float) -> str:
@@ -95,7 +103,7 @@ class StatusLine:
 
     def show(self, progress: Progress) -> None:
         if (now := time.monotonic()) < self._due:
-            return
+            return None
         self._due = now + (0.2 if self._live else _LOG_EVERY)
         if not self._live:
             return self.say(_describe(progress))

@@ -44,7 +44,7 @@ class _Pattern(NamedTuple):
         return sorted(n for n in numbers if n >= self.first and (self.last is None or n <= self.last))
 
 
-def _parse(pattern: str | os.PathLike[str]) -> _Pattern:
+def parse_pattern(pattern: str | os.PathLike[str]) -> _Pattern:
     path, query = split_query(os.fspath(pattern))
     folder, slash, name = path.rpartition("/")
     places = list(_NUMBER.finditer(name))
@@ -64,7 +64,7 @@ def _parse(pattern: str | os.PathLike[str]) -> _Pattern:
 
 def shard_url(pattern: str | os.PathLike[str], number: int) -> str:
     """The URL that `ShardWriter(pattern)` gives the shard that it writes after `number` others."""
-    parsed = _parse(pattern)
+    parsed = parse_pattern(pattern)
     if parsed.last is not None and parsed.first + number > parsed.last:
         raise UsageError(
             f"{redact(pattern)} has no name for shard {number}. Use a pattern such as train-%06d.tar."
@@ -128,7 +128,7 @@ class ShardWriter:
             raise UsageError("Checksums are kept in the index. Leave out index=False or checksums=True.")
         self.urls: list[str] = []
         self.samples = 0
-        self._pattern, self._storage = _parse(pattern), Storage(storage_options)
+        self._pattern, self._storage = parse_pattern(pattern), Storage(storage_options)
         single = self._pattern.width is None
         self._max_count = max_count if max_count and not single else float("inf")
         self._max_bytes = max_bytes if max_bytes and not single else float("inf")

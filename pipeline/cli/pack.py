@@ -1,0 +1,51 @@
+"""`shardline pack`."""
+
+from __future__ import annotations
+
+import argparse
+
+from shardline import tools
+from shardline.cli import options
+from shardline.cli.terminal import Result, counted, size
+
+_OWN = (
+    *("source", "layout", "compound", "classes", "max_side", "quality", "shuffle"),
+    *("root", "files", "label_column", "text_column", "key_column"),
+)
+_LAYOUTS = {"classes": "a class for each folder", "stems": "files that share a stem", "listing": "a row each"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder, or a CSV, JSON Lines or Parquet listing")
+    options.add_output(parser)
+    add("--layout", choices=list(_LAYOUTS), help="how SOURCE is arranged (default: told from it)")
+    add("--compound", type=options.names, default=(), metavar="EXT,...", help="extensions with a dot, such as seg.png")
+    add("--classes", metavar="FILE", help="number classes as this classes.json or list of names does")
+    add("--max-side", type=options.positive, metavar="PIXELS", help="shrink larger images")
+    add("--quality", type=options.positive, default=90, help="of shrunk JPEG and WebP images (default: 90)")
+    add("--no-shuffle", dest="shuffle", action="store_false", help="keep the order of the paths or rows")
+    options.add_storage(parser)
+    options.add_workers(parser)
+    add = parser.add_argument_group("for a listing").add_argument
+    add("--root", metavar="FOLDER", help="where its paths start (default: its own folder)")
+    add("--files", type=options.names, metavar="COLUMN,...", help="the columns that name files")
+    add("--label-column", metavar="COLUMN", help="becomes the cls field")
+    add("--text-column", metavar="COLUMN", help="becomes the txt field")
+    add("--key-column", metavar="COLUMN", help="holds the keys")
+
+
+def run(args: argparse.Namespace) -> Result:
+    own = {name: getattr(args, name) for name in _OWN}
+    done = tools.pack(**own, **options.output(args), **options.storage(args), **options.workers(args))
+    lines = [
+        f"Packed {counted(done.samples, 'sample')} ({_LAYOUTS[done.layout]}) into "
+        f"{counted(len(done.urls), 'shard')} ({size(done.size)}), from {done.urls[0]} on."
+    ]
+    notes = {
+        "Classes": len(done.classes),
+        "Hidden files and folders passed over": done.hidden,
+        "Other files left out": done.ignored,
+        "Keys changed, for a dot or a repeat": done.renamed,
+    }
+    return Result(done, lines + [f"{what}: {count:,}" for what, count in notes.items() if count])

@@ -1,0 +1,1 @@
+"""Pack loose files into shards."""

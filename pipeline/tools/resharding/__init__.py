@@ -1,0 +1,1 @@
+"""Rewrite shards through a temporary copy, from which any sample can be read by its number."""

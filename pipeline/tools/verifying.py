@@ -1,0 +1,129 @@
+"""Check a whole dataset: each shard in a task, then what only shows across shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardline.sources import tar
+from shardline.sources.errors import ReadError, StaleIndexError, UsageError
+from shardline.sources.hashing import digest
+from shardline.sources.shards import manifest
+from shardline.sources.shards.background import concurrently
+from shardline.sources.shards.folders import group
+from shardline.sources.storage import Storage, Urls, join, redact
+from shardline.sources.tar.options import KeyRule
+from shardline.tools.findings import Finding, check_shard
+from shardline.tools.jobs.destination import JOB_PREFIX
+from shardline.tools.jobs.journal import Journal, fingerprint, scratch_folder, unseal, versions
+from shardline.tools.jobs.progress import Report
+from shardline.tools.jobs.runner import Runner
+from shardline.tools.shard import IndexChoice, Shard, find_shards, tied_here
+
+
+@dataclass(frozen=True)
+class Verified:
+    """How many shards and samples were read, and what is wrong. A sound dataset has no findings."""
+
+    shards: int
+    samples: int
+    findings: list[Finding]
+
+
+def verify(
+    urls: Urls,
+    *,
+    decode: bool = False,
+    work: str | os.PathLike[str] | None = None,
+    index: IndexChoice = True,
+    key: KeyRule | None = None,
+    end_marker: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    ray: bool = False,
+    progress: Report | None = None,
+) -> Verified:
+    """Read every byte, and report each fault with its shard and key. Nothing is written beside the shards.
+
+    The arguments not listed here are those of `sl.shards` and `pack`.
+
+    Args:
+        decode: Also decode each field by its extension. Pickles are never loaded.
+        work: Where results are kept until the end, so that a killed run continues. By default `~/.cache/shardline`.
+
+    Examples:
+        >>> sl.tools.verify("data", decode=True, work="work").findings
+        []
+    """
+    options = tar.TarOptions(key=key, end_marker=end_marker)
+    findings: list[Finding] = []
+    urls = list(urls) if isinstance(urls, Iterator) else urls
+    with Storage(storage_options) as storage, Runner(workers, ray, progress) as runner:
+        try:
+            shards = find_shards(storage, urls, options, index)
+        except StaleIndexError as error:
+            shards = find_shards(storage, urls, options, False)
+            findings.append(Finding("stale index", shards[0].name, None, str(error)))
+        findings += _folder_findings(storage, shards)
+        job = {
+            "shards": versions(storage, [shard.url for shard in shards]),
+            "known": [(shard.count, shard.index and shard.index.entry) for shard in shards],
+            "options": (decode, end_marker, fingerprint(key)),
+        }
+        journal = Journal(storage, join(os.fspath(work or scratch_folder()), f"verify-{digest(job)}/"), job)
+        results = journal.run(runner, partial(check_shard, decode), shards, "Verifying", tied_here(shards))
+        journal.clear()
+    hashes = []
+    for number, shard in enumerate(shards):
+        found, keys, _ = unseal(results[number])
+        findings += [Finding(kind, shard.name, name, message) for kind, name, message in found]
+        hashes.append(np.fromiter(map(hash, keys), np.int64, len(keys)))
+    findings += _repeats(shards, results, hashes)
+    return Verified(len(shards), sum(map(len, hashes)), findings)
+
+
+def _folder_findings(storage: Storage, shards: Sequence[Shard]) -> Iterator[Finding]:
+    """Shards that should be there: those of a manifest, and those of a job that has not finished."""
+    for folder in group([shard.url for shard in shards]):
+        if not folder.searchable:
+            continue
+        with suppress(ReadError, UsageError):  # it cannot be listed
+            for name in manifest.names_in(storage, folder.url):
+                if name.startswith(JOB_PREFIX):
+                    message = "A pack or reshard into this folder has not finished. Run it again."
+                    yield Finding("missing", redact(join(folder.url, name)), None, message)
+        homes = {index.folder for part in folder.parts if (index := shards[part].index)}
+        listed = {name for home in homes for name in manifest.load(storage, home) or ()}
+        others = [join(folder.url, name) for name in sorted(listed - set(folder.names))]
+        for url, exists in zip(others, concurrently(storage.exists, others)):
+            if not exists:
+                message = "The manifest lists this shard, but it is gone. Restore it, or run `shardline index`."
+                yield Finding("missing", redact(url), None, message)
+
+
+def _repeats(shards: Sequence[Shard], results: Sequence[bytes], hashes: list[Any]) -> Iterator[Finding]:
+    """Keys that come again. Only those whose hash does are ever held as text."""
+    ordered = np.sort(np.concatenate(hashes))
+    repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+    first: dict[str, tuple[str, list[str]]] = {}
+    for number, shard in enumerate(shards if len(repeated) else ()):
+        places = repeated.searchsorted(hashes[number]).clip(max=len(repeated) - 1)
+        rows = np.flatnonzero(repeated[places] == hashes[number]).tolist()
+        _, keys, shapes = unseal(results[number]) if rows else ((), (), ())
+        for row in rows:
+            if keys[row] not in first:
+                first[keys[row]] = shard.name, shapes[row]
+                continue
+            other, fields = first[keys[row]]
+            if set(fields).isdisjoint(shapes[row]):
+                message = f"Its other fields ({', '.join(fields)}) are in {other}. Run `shardline reshard --regroup`."
+                yield Finding("split", shard.name, keys[row], message)
+            else:
+                message = f"A sample in {other} has the same key. `shardline reshard --rekey` numbers samples anew."
+                yield Finding("duplicate", shard.name, keys[row], message)
