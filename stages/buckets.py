@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,8 @@ from shardline.sources.errors import DataError, ShardlineError, UsageError
 from shardline.sources.hashing import permutation, spread
 from shardline.stages.batch import Collating
 from shardline.stages.core.context import Context
-from shardline.stages.core.faults import Fault, handle
-from shardline.stages.core.flow import Flow
+from shardline.stages.core.faults import Fault, OnError, handle
+from shardline.stages.core.flow import Chunk, Chunks, Flow, Position
 from shardline.stages.core.items import Items, as_list, describe
 from shardline.stages.core.randomness import Scope
 from shardline.stages.core.stage import Upstream, brief, check_count, check_function
@@ -30,7 +31,7 @@ from shardline.stages.work.program import Work
 Alike = dict[Any, list[int]]
 """The numbers of a window's samples, by key."""
 Batches = list[tuple[Any, list[int]]]
-"""For each batch: what `prepare` needs, and the numbers of its samples."""
+"""For each batch: what `finish` needs, and the numbers of its samples."""
 
 _BARREN_WINDOWS = 100
 
@@ -55,12 +56,12 @@ class _Sorting(Collating):
         """The batches of one window."""
         raise NotImplementedError
 
-    def prepare(self, plan: Any, members: Items, work: Work) -> list[Any]:
-        """The samples of one batch, made ready to be collated."""
+    def finish(self, plan: Any, members: Items, skips: bool, work: Work) -> Any:
+        """The batch of these samples, in the pool. `skips` says that `on_error` may let a sample go."""
         raise NotImplementedError
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [self.batch(members.holding(self.prepare(plan, members, work)), None) for plan, members in values]
+        return [self.finish(plan, members, skips, work) for plan, members, skips in values]
 
     def flow(self, upstream: Upstream, context: Context) -> Flow:
         return Apply.after(_Sorted(upstream(context), context, self), self, context)
@@ -69,7 +70,7 @@ class _Sorting(Collating):
 class _Sorted(Windows):
     def __init__(self, upstream: Flow, context: Context, stage: _Sorting) -> None:
         super().__init__(upstream, context, int(stage.window))
-        self._stage, self._barren = stage, 0
+        self._stage, self._barren, self._on_error = stage, 0, stage.on_error or context.on_error
         if upstream.count == ENDLESS:
             self.count = self.total = ENDLESS
 
@@ -85,11 +86,12 @@ class _Sorted(Windows):
             raise ShardlineError(f"{self._stage!r} filled no batch in {self._barren} windows. Use a larger window.")
         batches = [batches[at] for at in permutation(len(batches), context.own_seed(number)).tolist()]
         groups = Items.grouping([window.pick(np.array(numbers)) for _, numbers in batches])
-        return groups.holding([(plan, members) for (plan, _), members in zip(batches, groups.values)])
+        skips = self._on_error != "raise"
+        return groups.holding([(plan, members, skips) for (plan, _), members in zip(batches, groups.values)])
 
     def _alike(self, window: Items, scope: Scope) -> Alike:
         stage, context = self._stage, self.context
-        meter, on_error = context.runtime.meter(stage), stage.on_error or context.on_error
+        meter, on_error = context.runtime.meter(stage), self._on_error
         seeds = spread(window.seeds, context.depth).tolist()
         alike: Alike = {}
         for number, (sample, seed, scope.label) in enumerate(zip(as_list(window.values), seeds, window.labels)):
@@ -159,22 +161,67 @@ class BatchBy(_Sorting):
             )
         return decode
 
-    def prepare(self, plan: Decode | None, members: Items, work: Work) -> list[Any]:
+    def finish(self, plan: Decode | None, members: Items, skips: bool, work: Work) -> Any:
         if plan is None:
-            return as_list(members.values)
+            return self.batch(members, None)
+        decoded, faults = _decoded(plan, members, work)
+        if skips:
+            return _Attempt([self.batch(decoded, None)] if decoded else [], faults)
+        if faults:
+            raise DataError(
+                f"in its batch is {describe(faults[0].label)}, and {str(faults[0].error).rstrip('.')}. To go on "
+                'without such samples, pass on_error="warn" or "skip"'
+            ) from faults[0].error
+        return self.batch(decoded, None)
 
-        def decoded(items: Items) -> list[Any]:
-            return plan.apply_all(items.values, Work(spread(items.seeds, -1), items.labels, work.limits))
+    def flow(self, upstream: Upstream, context: Context) -> Flow:
+        batches, on_error = super().flow(upstream, context), self.on_error or context.on_error
+        return batches if self.decode is None or on_error == "raise" else _Skipping(batches, context, self, on_error)
 
+
+def _decoded(decode: Decode, members: Items, work: Work) -> tuple[Items, list[Fault]]:
+    """The members that decode, and the faults of the others."""
+
+    def attempt(items: Items) -> Items:
+        return items.holding(decode.apply_all(items.values, Work(spread(items.seeds, -1), items.labels, work.limits)))
+
+    with suppress(DataError):
+        return attempt(members), []
+    sound, faults = [], []
+    for number, label in enumerate(members.labels):
         try:
-            return decoded(members)
-        except DataError:
-            for number, label in enumerate(members.labels):
-                try:
-                    decoded(members[number : number + 1])
-                except DataError as error:
-                    raise DataError(f"in its batch is {describe(label)}, and {error}") from error
-            raise
+            sound.append(attempt(members[number : number + 1]))
+        except DataError as error:
+            faults.append(Fault(number, label, error))
+    return Items.join(sound), faults
+
+
+class _Attempt(NamedTuple):
+    """A batch, unless none of its samples decoded, and the faults of those that did not."""
+
+    batch: list[Any]
+    faults: list[Fault]
+
+
+class _Skipping(Flow):
+    """The batches of `attempts`. It applies `on_error` to their faults, which a worker cannot do."""
+
+    def __init__(self, attempts: Flow, context: Context, stage: BatchBy, on_error: OnError) -> None:
+        self._attempts, self._context, self._stage, self._on_error = attempts, context, stage, on_error
+        self.like(attempts)
+
+    def chunks(self, at: Position) -> Chunks:
+        meter, streak = self._context.runtime.meter(self._stage), 0
+        with self._attempts.open(at) as stream:
+            while chunk := stream.pull(1):
+                batch, faults = chunk.items.values[0]
+                # Each key that is found resets the meter's streak, and says nothing about decoding.
+                meter.streak = streak
+                for fault in faults:
+                    handle(fault.explain(self._stage, skippable=False), self._on_error, meter)
+                streak = meter.streak = 0 if batch else meter.streak
+                if batch:
+                    yield Chunk(chunk.items.holding(batch), chunk.after)
 
 
 def _by_value(key: Any) -> Hashable:
@@ -267,7 +314,7 @@ class Bucket(_Sorting):
             start += self._rows(width)
         return batches
 
-    def prepare(self, plan: int, members: Items, work: Work) -> list[Any]:
+    def finish(self, plan: int, members: Items, skips: bool, work: Work) -> Any:
         samples = [dict(as_sample(sample, self.field)) for sample in as_list(members.values)]
         arrays = [self._arrays(sample) for sample in samples]
         lengths = [len(each[self.field]) for each in arrays]
@@ -279,7 +326,7 @@ class Bucket(_Sorting):
                 sample[name] = row
         for sample, mask in zip(samples, np.arange(plan) < np.array(lengths)[:, None]):
             sample[MASK] = mask
-        return samples
+        return self.batch(members.holding(samples), None)
 
 
 def _padded(name: str, rows: list[NDArray[Any]], width: int, fill: float, labels: Any) -> NDArray[Any]:

@@ -171,7 +171,8 @@ class TextMethods(Chain):
                 `on_error` may skip a sample on which it fails.
             size: The samples in a batch, or a function from the key to that.
             decode: A function from the key to built-in decoders, as `decode` takes them. Each batch is
-                then decoded just before it is collated, so the window holds encoded samples.
+                then decoded just before it is collated, so the window holds encoded samples. If
+                `on_error` skips a sample here, its batch is one short.
             drop_short: Leave out what does not fill a batch, in every window.
             collate: As in `batched`, like `defaults`.
 

@@ -1,0 +1,96 @@
+import itertools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from token_data import EOS, FIRST, listed, plain, read, tokens, write
+
+import shardline as sl
+
+SIZES = [size * 7 % 61 for size in range(50)]
+
+
+def blocks(folder, **options):
+    return (
+        sl.shards(str(folder), **options)
+        .decode()
+        .rename(input_ids="input_ids.npy", attention_mask="attention_mask.npy")
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*hangs DDP")
+def test_packed_by_three_ranks_then_trained_on_two_and_resumed_on_five(tmp_path):
+    urls, folder = write(tmp_path / "text", SIZES), tmp_path / "packed"
+    ranks = [read(urls, rank=rank, world_size=3).pack(16, eos=EOS) for rank in range(3)]
+    with warnings.catch_warnings(), ThreadPoolExecutor(3) as pool:
+        written = list(pool.map(lambda rank: rank.write_shards(folder / "b-%03d.tar", max_count=10), ranks))
+    assert written[2][0] == str(folder / "b-000-00002of00003.tar")
+    assert len(blocks(folder)) == sum(1 for rank in ranks for _ in rank)
+
+    def train(rank, world_size):
+        return blocks(folder, rank=rank, world_size=world_size).shuffle(20).batched(4)
+
+    seen = []
+    for rank in (1, 0):
+        pipeline = train(rank, 2)
+        seen += [token for batch in itertools.islice(pipeline, 3) for token in tokens(batch)]
+    steps = set()
+    for rank in range(5):
+        resumed = train(rank, 5)
+        resumed.load_state_dict(pipeline.state_dict())
+        steps.add(len(batches := list(resumed)))
+        seen += [token for batch in batches for token in tokens(batch)]
+    assert sorted(seen) == list(range(FIRST, FIRST + sum(SIZES)))
+    assert len(steps) == 1
+
+
+def test_a_rank_writes_without_a_warning_about_training(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", sl.ShardlineWarning)
+        urls = read(write(tmp_path, SIZES), rank=1, world_size=2).pack(16).write_shards(tmp_path / "out/all.tar.gz")
+    assert urls == [str(tmp_path / "out/all-00001of00002.tar.gz")]
+
+
+def test_fields_and_keys(tmp_path):
+    sample = {"__key__": "a", "ids": torch.arange(2), "title": "é", "meta": {"b": b"\0"}, "raw": b"x", "cls": 4}
+    (back,) = sl.shards(sl.mock(sample, 1).write_shards(tmp_path / "one.tar")).decode()
+    fields = {"ids.npy": [0, 1], "title.txt": "é", "meta.msgpack": {"b": b"\0"}, "raw": b"x", "cls": 4}
+    assert {name: plain(value) for name, value in back.items() if name != "__url__"} == {"__key__": "a", **fields}
+    urls = sl.mock(sample, 2).write_shards(tmp_path / "two.tar", renumber=True)
+    assert [back["__key__"] for back in sl.shards(urls)] == ["00000-000000000000", "00000-000000000001"]
+    first, second = sl.shards(listed(["x", np.arange(1)]).write_shards(tmp_path / "bare.tar")).decode()
+    assert (first["txt"], second["npy"].tolist()) == ("x", [0])
+
+
+def test_the_whole_epoch_is_written_and_the_pipeline_keeps_its_place(tmp_path):
+    pipeline = sl.shards(write(tmp_path / "in", SIZES)).shuffle(10)
+    keys = [sample["__key__"] for sample in itertools.islice(pipeline, 20)]
+    pipeline.load_state_dict(pipeline.state_dict())
+    urls = pipeline.write_shards(tmp_path / "out/%d.tar")
+    assert pipeline.epoch == 0
+    keys += [sample["__key__"] for sample in pipeline]
+    assert [sample["__key__"] for sample in sl.shards(urls)] == keys and len(keys) == len(SIZES)
+
+
+@pytest.mark.parametrize(("before", "now"), [(1, 2), (2, 1), (3, 2)])
+def test_shards_of_another_world_size_are_never_left_beside_the_new(tmp_path, before, now):
+    urls, pattern = write(tmp_path / "in", SIZES), tmp_path / "out/b-%03d.tar"
+    sl.shards(urls, rank=0, world_size=before).write_shards(pattern)
+    sl.shards(urls, rank=0, world_size=before).write_shards(pattern, overwrite=True)
+    with pytest.raises(FileExistsError, match=f"world size of {before}, and this is {now}"):
+        sl.shards(urls, rank=0, world_size=now).write_shards(pattern, overwrite=True)
+    assert sl.shards(urls, rank=0, world_size=now).write_shards(tmp_path / "out/other-%03d.tar")
+
+
+def test_what_cannot_be_written_is_refused(tmp_path):
+    for pipeline, message in (
+        (sl.mock("a", 1).repeat(), "endless"),
+        (sl.mock([1], 1).repeat().pack(2), "endless"),
+        (sl.mock((1, 2), 1), "to_tuple"),
+        (sl.mock({"a": "x", "a.txt": "y"}, 1), "Two fields"),
+    ):
+        with pytest.raises(sl.UsageError, match=message):
+            pipeline.write_shards(tmp_path / "%d.tar")
+    assert not list(tmp_path.glob("*.tar"))
