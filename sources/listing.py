@@ -18,6 +18,7 @@ from shardline.sources.extras import require
 _SEPARATORS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+_JSON_START = re.compile(r"""(?:\s*(?:#|//|```).*\n){0,20}\s*(?:\[\s*)?\{\s*["'}]""")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _TOP = 50  # rows among which the header is sought
 
@@ -66,7 +67,7 @@ def read_rows(data: bytes, name: str, expected: Collection[str], is_data: Callab
     text = decode_saved(data, name)
     if "\0" in text:
         raise DataError(f"{name} is not CSV, JSON Lines or Parquet: it holds NUL bytes.")
-    if re.match(r'\s*(\[\s*)?\{\s*["}\']', text):
+    if _JSON_START.match(text):
         return _json(text, name)
     return _delimited(text, name, expected, is_data)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from shardline.sources.errors import UsageError, WorkerError
 from shardline.sources.extras import require
-from shardline.tools.jobs.batch import Batch, attempt
+from shardline.tools.jobs.batch import Batch, Outcome, attempt
 
 _RETRIES = 5  # of a task whose worker or node died
 
@@ -33,14 +36,14 @@ class Cluster:
     def run(self, batch: Batch) -> None:
         self._connect()
         ray = self._ray
-        remote, function = ray.remote(max_retries=_RETRIES)(attempt), ray.put(batch.function)
+        remote, function = ray.remote(max_retries=_RETRIES)(_attempt_in), ray.put(batch.function)
         running: dict[Any, int] = {}
         try:
             while running or batch.waiting:
                 # Twice the cores, so that an autoscaler sees demand.
                 most = self._workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 2
                 while len(running) < most and (number := batch.take()) is not None:
-                    running[remote.remote(function, batch.tasks[number])] = number
+                    running[remote.remote(os.getcwd(), function, batch.tasks[number])] = number
                 for done in ray.wait(list(running), timeout=5)[0]:
                     batch.finish(running.pop(done), ray.get(done))
         except ray.exceptions.RayError as error:
@@ -53,3 +56,14 @@ class Cluster:
     def close(self) -> None:
         if self._connected:
             self._ray.shutdown()
+
+
+def _attempt_in(folder: str, function: Callable[[Any], Any], task: Any) -> Outcome:
+    """Run a task where the caller is, so that a relative path names the same file on a shared disk."""
+    before = os.getcwd()
+    with suppress(OSError):  # a job on remote URLs needs no shared disk
+        os.chdir(folder)
+    try:
+        return attempt(function, task)
+    finally:
+        os.chdir(before)

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import msgpack
 
-from shardline.sources.errors import NotFoundError, UsageError
+from shardline.sources.errors import NotFoundError, ShardlineError, UsageError
 from shardline.sources.hashing import digest
 from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.manifest import names_in
@@ -80,8 +80,13 @@ class Journal:
             self.clear()
             try:
                 self._write(_JOB, json.dumps(self._job).encode())
-            except PermissionError as error:
-                raise UsageError(f"Cannot write into {redact(self.folder)}: {error.strerror}.") from None
+            except OSError as error:
+                if isinstance(error, ShardlineError):
+                    raise
+                raise UsageError(
+                    f"Cannot write into {redact(self.folder)}: {error.strerror}. Choose another output, or for "
+                    "temporary files another folder as work= (--work)."
+                ) from None
         names = names_in(self._storage, self.folder)
         for name in names:
             if name.startswith("."):  # a write that was cut off

@@ -6,6 +6,7 @@ which need no `__main__` guard and never load torch. Each ends as soon as its st
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import socket
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import cloudpickle
@@ -29,7 +31,10 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    from shardline.sources.cores import quota
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))))
 
 
 def _send(line: socket.socket, value: Any) -> None:
@@ -74,10 +79,10 @@ class Processes:
     """Workers that last for one batch."""
 
     def __init__(self, workers: int | None) -> None:
-        self._size = workers or _cores()
+        self._workers = workers
 
     def run(self, batch: Batch) -> None:
-        others = min(self._size, len(batch.waiting)) - 1
+        others = min(self._workers or _cores(), len(batch.waiting)) - 1
         try:
             function = cloudpickle.dumps(batch.function) if others > 0 else b""
         except Exception as error:

@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 
-from shardline.sources.errors import DataError
+from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.listing import decode_saved
 from shardline.sources.storage import Storage, redact
 
 FILE = "classes.json"
 VERSION = 1
 _WHOLE = re.compile(r"-?[0-9]{1,18}(?:[.,]0)?")
+
+
+def composed(name: str) -> str:
+    """macOS spells an accent as a character of its own, which would make one name two."""
+    return unicodedata.normalize("NFC", name)
 
 
 def encode(classes: Sequence[str]) -> bytes:
@@ -36,7 +43,7 @@ def load(storage: Storage, classes: Sequence[str] | str | os.PathLike[str]) -> l
                 raise DataError(f"{name} is not a {FILE} of version {VERSION}, nor a list of names.") from None
     if len(set(map(str, names))) < len(names):
         raise DataError("A class is named twice in the list of classes.")
-    return list(map(str, names))
+    return [composed(str(name)) for name in names]
 
 
 def number(labels: Iterable[str], classes: list[str] | None, literal: bool) -> tuple[dict[str, int], list[str]]:
@@ -51,9 +58,20 @@ def number(labels: Iterable[str], classes: list[str] | None, literal: bool) -> t
     if len(whole) == len(found):
         return whole, []
     odd = next(label for label in found if label not in whole)
-    if 2 * len(whole) > len(found) or (literal and all(re.fullmatch(r"[-+0-9.,eE ]+", label) for label in found)):
+    if 2 * len(whole) >= len(found) or (literal and all(re.fullmatch(r"[-+0-9.,eE ]+", label) for label in found)):
         raise DataError(
             f"The labels are numbers, but {odd!r} is not a whole one. Correct it, rename the column to keep its values "
             "in the json field, or list the labels with classes= (--classes)."
         )
+    _warn_of_likeness(found)
     return {name: at for at, name in enumerate(found)}, found
+
+
+def _warn_of_likeness(names: Sequence[str]) -> None:
+    """Two spellings may be one class, or two as in "a" and "A", so they are neither merged nor refused."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).strip(".,;")
+        if (other := seen.setdefault(plain, name)) != name:
+            message = f"{other!r} and {name!r} are two classes. If they are one, spell them alike and pack again."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)

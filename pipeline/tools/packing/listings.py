@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.sources.errors import DataError, NotFoundError, UsageError
+from shardline.sources.errors import DataError, NotFoundError, ShardlineWarning, UsageError
 from shardline.sources.listing import Row, read_rows
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, basename, join, redact, refuse_command, sibling
 from shardline.sources.storage.urls import local_path, origin
+from shardline.tools.packing.labels import composed
 from shardline.tools.packing.naming import KNOWN, File, Planned, split_extension
 from shardline.tools.packing.trees import describe
 
@@ -99,15 +103,28 @@ class Listing:
             )
         stem, field = split_extension(path)
         try:
-            file = describe(self._storage, url)
+            file = self._describe(url)
         except NotFoundError:
             raise DataError(
                 f"{where}: {redact(url)} does not exist. Correct or delete the row, or name the files' folder with "
                 "root= (--root)."
             ) from None
+        except ValueError as error:
+            if isinstance(error, UsageError):
+                raise
+            raise DataError(
+                f"{where}: this system cannot open {redact(url)!r}: {error}. Is its locale UTF-8?"
+            ) from None
         if not field or (self._storage.is_local(url) and not file.version):
             raise DataError(f"{where}: {redact(url)} is not a file with an extension, which would name its field.")
         return stem, field, file
+
+    def _describe(self, url: str) -> File:
+        """The file, whose accents the listing and the disk may spell differently."""
+        for spelling in dict.fromkeys([url, unicodedata.normalize("NFC", url), unicodedata.normalize("NFD", url)]):
+            with suppress(NotFoundError):
+                return describe(self._storage, spelling)
+        raise NotFoundError(redact(url))
 
     def _sample(self, number: int) -> Planned:
         row = self._rows[number]
@@ -134,7 +151,7 @@ class Listing:
                 fields[field], key = file, stem if _empty(key) else key
         if not (fields if self._files else values):
             raise DataError(f"{self._name}, {row.where}: the row names no file. Fill it in or delete it.")
-        name = None if _empty(label) else str(int(label) if isinstance(label, bool) else label).strip()
+        name = None if _empty(label) else composed(str(int(label) if isinstance(label, bool) else label).strip())
         return Planned(f"{number:09d}" if _empty(key) else str(key), fields | values, name)
 
     def samples(self) -> list[Planned]:
@@ -142,7 +159,12 @@ class Listing:
         near = self._storage.is_local(self._root) and not any(
             "://" in str(row.values.get(column)) for row in self._rows[:1] for column in self._files
         )
-        return list(map(self._sample, numbers) if near else concurrently(self._sample, numbers))
+        samples = list(map(self._sample, numbers) if near else concurrently(self._sample, numbers))
+        bare = [row.where for row, sample in zip(self._rows, samples) if sample.label is None and self._roles["label"]]
+        if bare:
+            message = f"{self._name}: rows without a label get no cls field: {len(bare):,}, such as {bare[0]}."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+        return samples
 
 
 def _as_text(value: object) -> str:

@@ -12,6 +12,7 @@ from shardline.sources.errors import ReadError, ShardlineWarning
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, basename, redact
 from shardline.sources.storage.urls import local_path, split_query
+from shardline.tools.packing.labels import composed
 from shardline.tools.packing.naming import IMAGES, File, Planned, split_extension
 
 _SYSTEM = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__"}
@@ -77,7 +78,7 @@ def read_tree(
     if layout == "stems":
         return layout, _by_stem(found)
     found = _without(found, ["/" not in stem for stem, _, _ in found], "are in no class's folder", tally)
-    return layout, [Planned(stem, {field: file}, stem.partition("/")[0]) for stem, field, file in found]
+    return layout, [Planned(stem, {field: file}, composed(stem.partition("/")[0])) for stem, field, file in found]
 
 
 def _without(found: _Found, unwanted: list[bool], reason: str, tally: Counter[str]) -> _Found:

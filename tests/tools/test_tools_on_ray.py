@@ -1,0 +1,128 @@
+"""The tools on a real Ray, which is kept to this machine's loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from faulty_http import serve
+from tool_kit import COMMAND, snapshot, start, wait_for, write_dataset, write_files
+
+import shardline as sl
+
+pytestmark = pytest.mark.slow
+
+# By ray.init: `ray start` tells Ray's makers that statistics are off. A TPU would be looked up in cloud metadata.
+HEAD = """
+import sys, ray
+context = ray.init(
+    address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=2, num_gpus=0,
+    resources={"TPU": 0}, object_store_memory=80 << 20, _temp_dir=sys.argv[1], log_to_driver=False,
+)
+print(context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The environment that reaches it, and its head's process."""
+    outward = []
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", prefix="ray") as home,  # short, for its sockets' names
+        serve(Path(home), intercept=lambda handler: outward.append(handler.path)) as proxy,
+    ):
+        # Even with statistics off, Ray asks the clouds' metadata services unless this file names a provider.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_") and not k.lower().endswith("_proxy")}
+        env |= {
+            "HOME": home,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, in place of the route to a public address
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_memory_monitor_refresh_ms": "0",
+            "http_proxy": proxy.url,
+            "https_proxy": proxy.url,
+            "no_proxy": "127.0.0.1,localhost",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", HEAD, home], env=env, text=True, **pipes) as head:
+            try:
+                address = head.stdout.readline().strip()
+                assert address.startswith("127.0.0.1:")
+                yield env | {"RAY_ADDRESS": address}, psutil.Process(head.pid)
+            finally:
+                family = psutil.Process(head.pid).children(recursive=True)
+                head.stdin.close()
+                with suppress(subprocess.TimeoutExpired):
+                    head.wait(30)
+                head.kill()
+                for process in family:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+    assert outward == []
+
+
+def connections(head):
+    for process in head.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            yield from [(process, connection) for connection in process.net_connections("tcp")]
+
+
+def on_ray(cluster, *args):
+    done = subprocess.run([*COMMAND, *map(str, args), "--ray", "--json"], env=cluster[0], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_pack_gives_the_same_bytes_though_a_worker_is_killed(cluster, tmp_path):
+    env, head = cluster
+    files = {f"{n}.txt": str(n) * 1000 for n in range(40)}
+    write_files(tmp_path / "in", files | {"list.csv": "path\n" + "\n".join(files)})
+    held, release = [], threading.Event()
+
+    def intercept(handler):
+        if handler.command == "GET" and handler.path == "/25.txt":
+            held.append(handler.client_address[1])
+            release.wait()
+
+    with serve(tmp_path / "in", intercept=intercept) as server:
+        with start("pack", f"{server.url}/list.csv", tmp_path / "ray", "--shards", 4, "--ray", env=env) as command:
+            try:
+                wait_for(lambda: held or command.poll() is not None)
+                (worker,) = [process for process, connection in connections(head) if connection.laddr.port == held[0]]
+                assert list((tmp_path / "ray").glob(".shard-*.tmp"))
+                worker.kill()
+                wait_for(lambda: len(held) > 1)
+            finally:
+                release.set()
+            assert command.wait() == 0, command.stderr.read()
+    sl.tools.pack(tmp_path / "in/list.csv", tmp_path / "local", shards=4)
+    assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "local")
+
+
+def test_index_verify_and_reshard_give_the_same_results(cluster, tmp_path):
+    source = write_dataset(tmp_path / "in", index=False)
+    on_ray(cluster, "index", source, "--checksums")
+    assert snapshot(source) == snapshot(write_dataset(tmp_path / "written", checksums=True))
+    assert on_ray(cluster, "verify", source, "--work", tmp_path) == {"shards": 4, "samples": 40, "findings": []}
+    on_ray(cluster, "reshard", source, tmp_path / "ray", "--shuffle", "--regroup", "--shards", 3)
+    sl.tools.reshard(source, tmp_path / "local", shuffle=True, regroup=True, shards=3)
+    assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "local")
+
+
+def test_relative_paths_are_the_callers(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert on_ray(cluster, "reshard", write_dataset("in"), "out")["urls"] == ["out/shard-000000.tar"]
+    assert sl.tools.info(tmp_path / "out").samples == 40
+
+
+def test_the_cluster_is_on_loopback_alone(cluster):
+    addresses = {connection.laddr.ip.removeprefix("::ffff:") for _, connection in connections(cluster[1])}
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
