@@ -107,7 +107,8 @@ class Writer:
         rows, taken = [], set()
         for row in np.flatnonzero(self._recording.lacks(keys, seeds, checks)).tolist():
             key = keys[row]
-            if self._owed.setdefault(str(key), key).seed != key.seed:
+            first = self._owed.setdefault(str(key), key)
+            if (first.seed, first.checks) != (key.seed, key.checks):
                 raise not_unique(key)
             if key not in taken:
                 rows.append(row)

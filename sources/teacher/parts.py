@@ -19,11 +19,11 @@ _READERS = 8
 
 
 def not_unique(key: Any) -> UsageError:
-    """The error for a key that came with two seeds."""
+    """The error for a key that came with two seeds, or with two different samples."""
     return UsageError(
-        f"The key {str(key)!r} is not unique: it was recorded under two seeds. Give every sample its own key, across "
-        "shards too, and record one plain pass, without repeat or resampling. If the pipeline's seed or data changed "
-        "since an unfinished recording, change it back or delete the epoch's .parts folder."
+        f"The key {str(key)!r} is not unique: two samples came under it. Give every sample its own key, across "
+        "shards too, and record one plain pass, without repeat, resampling or flat_map. If the pipeline's seed or "
+        "data changed since an unfinished recording, change it back or delete the epoch's .parts folder."
     )
 
 
@@ -75,10 +75,12 @@ class Parts:
         """Write the epoch's file. A sample that came twice, as padding does, is kept once."""
         first, second, rows = self.index
         repeats = self.index.repeats()
-        if len(clashes := repeats[self.seeds[rows[repeats]] != self.seeds[rows[repeats - 1]]]):
-            raise not_unique(self._key(int(rows[clashes[0]])))
+        later, earlier = rows[repeats], rows[repeats - 1]
+        differ = (self.seeds[later] != self.seeds[earlier]) | (self.checks[later] != self.checks[earlier]).any(1)
+        if differ.any():
+            raise not_unique(self._key(int(later[differ][0])))
         kept = np.ones(len(rows), bool)
-        kept[rows[repeats]] = False
+        kept[later] = False
         unique = kept[rows]
         arrays: dict[str, Any] = {
             "first": [first[unique]],

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import spread
 from shardline.sources.teacher.store import Records, Store, open_epoch
@@ -20,7 +21,7 @@ from shardline.stages.core.randomness import current_scope
 from shardline.stages.core.runtime import Runtime
 from shardline.stages.core.stage import PipelineStage, Upstream, brief, check_count
 from shardline.stages.distill.checksum import checksum
-from shardline.stages.distill.tags import Key, Tag, places_and_keys, tag_of, tagged, widened
+from shardline.stages.distill.tags import Key, Tag, Tagged, places_and_keys, tag_of, widened
 from shardline.stages.samples import Map
 from shardline.stages.work.apply import Apply
 from shardline.stages.work.program import Work
@@ -44,7 +45,7 @@ class _Augmenting(SampleStage):
     def __post_init__(self) -> None:
         super().__post_init__()
         for given in self.augmentation:
-            stage = Map(given) if callable(given) and not isinstance(given, PipelineStage) else given
+            stage = Map(given) if callable(given) and not isinstance(given, (PipelineStage, Decoder)) else given
             if not isinstance(stage, SampleStage) or stage.many or stage.level == "rank":
                 raise UsageError(
                     f"An augmentation is made of functions and stages that turn one sample into another, not "
@@ -67,8 +68,10 @@ class _Augmenting(SampleStage):
         raise NotImplementedError
 
     def flow(self, upstream: Upstream, context: Context) -> Flow:
-        samples = upstream(context)
-        flow = Apply.after(samples if context.dry else tagged(samples, partial(self.tags, context)), self, context)
+        if context.at_source:
+            raise UsageError("A sample has one stored seed, so a pipeline takes one record() or replay(), not two.")
+        at_source = None if context.dry else partial(Tagged, tag=partial(self.tags, context))
+        flow = Apply.after(upstream(context.but(at_source=at_source)), self, context)
         if context.parallel and context.parallel.mode == "threads" and self.runs_user_code:
             context.runtime.say_once(
                 'With mode="threads" the global random generators are not seeded, so an augmentation replays only if '

@@ -12,7 +12,6 @@ from shardline.sources.hashing import Seeds, derive, spread
 from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
 from shardline.stages.core.items import Items, as_list
 from shardline.stages.core.randomness import current_scope
-from shardline.stages.work.apply import Apply
 
 _ROOT = derive("teacher")
 _LOOKED_UP_AT_ONCE = 1024
@@ -57,7 +56,7 @@ def tag_of(label: Any) -> Tag:
     """The tag in a label. A repeat that pads a batch has that of its original."""
     tag = getattr(label, "of", label)
     if not isinstance(tag, Tag):
-        raise UsageError("This works only inside the augmentation of record() or replay().")
+        raise UsageError("The sample has no stored seed: it is not one that record() or replay() got from the source.")
     return tag
 
 
@@ -83,18 +82,13 @@ def places_and_keys(items: Items) -> list[tuple[str, Any]]:
     return [label[:2] if isinstance(label, tuple) else ("the dataset", label) for label in as_list(items.labels)]
 
 
-def tagged(flow: Flow, tag: Callable[[Items], list[Tag]]) -> Flow:
-    """`flow` with tags for labels, and with seeds made from the stored ones.
+class Tagged(Passing):
+    """A source with tags for labels, and with seeds made from the stored ones.
 
-    Both change beneath the per-sample stages that end `flow`. Those stay fused with what follows, and a
-    dataset's `__getitem__`, which is one of them, runs under the stored seed.
+    They change at the source so that a dataset's `__getitem__` runs under the stored seed, and so that
+    no flow comes between per-sample stages that would be fused.
     """
-    if isinstance(flow, Apply) and not flow.inner:
-        return Apply(tagged(flow.upstream, tag), flow.context, flow.stages, ())
-    return _Tagged(flow, tag)
 
-
-class _Tagged(Passing):
     def __init__(self, upstream: Flow, tag: Callable[[Items], list[Tag]]) -> None:
         super().__init__(upstream)
         self._tag = tag

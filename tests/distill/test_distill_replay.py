@@ -279,6 +279,11 @@ def test_the_contract(shards, recorded, mixed, replaying, mixing):
     assert make(rank=0, world_size=1).keys(1) == list(make(rank=0, world_size=1))[1]["__key__"]
 
 
+def test_one_pipeline_has_one_teacher(shards, recorded):
+    with pytest.raises(sl.UsageError, match="not two"):
+        list(shards().replay(recorded[0], CROP).replay(recorded[0]))
+
+
 @pytest.mark.parametrize("stage", [sl.stages.Select(bool), sl.stages.Batch(2), sl.image.center_crop(8), "jpg"])
 def test_an_augmentation_turns_one_sample_into_one(shards, stage):
     with pytest.raises(sl.UsageError, match="An augmentation is made of"):

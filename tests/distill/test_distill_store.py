@@ -109,6 +109,14 @@ def test_keys_that_are_not_unique(tmp_path, world_size, size):
     assert sl.distill.Store(tmp_path).epochs() == []
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_two_samples_made_of_one_are_not_taken_for_padding(paths, tmp_path, size):
+    twice = sl.shards(paths).subset(keep=["000003"]).decode(jpg=sl.image.center_crop(12))
+    twice = twice.flat_map(lambda sample: [sample, {**sample, "jpg": ~sample["jpg"]}])
+    with pytest.raises(sl.UsageError, match="'000003' is not unique"):
+        record(tmp_path, twice.record().batched(size))
+
+
 @pytest.mark.parametrize(("classes", "index"), [(32_767, "<i2"), (32_768, "<i4"), (70_000, "<i4")])
 def test_the_bytes_of_a_record(paths, tmp_path, classes, index):
     data, expected = sl.shards(paths).subset(keep=["000001", "000020"]), b""
