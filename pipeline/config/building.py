@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 VERSION = 1
 MODES = ("train", "evaluate")
 WINDOW = 10_000
-"""The shuffle that the mode "train" implies."""
+"""The shuffle that the mode "train" implies. The datasets of a mixture share it."""
 
 _TOP_KEYS = ("version", "mode", "global_batch_size", *MODES)
+_LEAST_WINDOW = 100
+# What the mode "evaluate" leaves out, so that it gives every sample once, in order.
+_TRAINING_STAGES = ("shuffle", "shuffle_shards", "resample_shards")
+_TRAINING_KEYS = ("shuffle", "resample", "drop_last", "drop_short")
 _BATCHERS = ("batched", "batched_by", "bucket")
 _AFTER_BATCHES = ("parallel", "to_device", "end_together")
 
@@ -80,7 +84,7 @@ def build(tree: Tree, mode: str | None, converter: Converter) -> Pipeline:
             raise unknown(name, "key", key, [*_TOP_KEYS, *_every_key()])
     size = converter.convert(tree.get("global_batch_size"), int | None, "global_batch_size")
     own = {key: value for key, value in tree.items() if key not in _TOP_KEYS}
-    return _Builder(converter, mode).dataset(own, {}, "", False, size)
+    return _Builder(converter, mode).dataset(own, {}, "", WINDOW if mode == "train" else 0, size)
 
 
 def _every_key() -> set[str]:
@@ -96,26 +100,21 @@ class _Builder:
         self._used: set[str] = set()
         self._offered: set[str] = set()
 
-    def dataset(self, node: Tree, shared: Tree, where: str, shuffled: bool, size: int | None = None) -> Pipeline:
-        """A source or a mixture, and its stages. `shared` has the keywords that it inherits."""
+    def dataset(self, node: Tree, shared: Tree, where: str, window: int, size: int | None = None) -> Pipeline:
+        """A source or a mixture, and its stages. It inherits the keywords `shared` and the shuffle `window`."""
         steps = self._steps(node.pop("stages", None), inside(where, "stages"))
-        shuffled = shuffled or any(step.name == "shuffle" for step in steps)
-        if "datasets" in node:
-            pipeline = self._mixture(node, shared, where, shuffled)
-        else:
-            pipeline = self._source(node, shared, where)
-            if self._mode == "train" and not shuffled:
-                pipeline = pipeline.shuffle(WINDOW)
+        window *= all(step.name != "shuffle" for step in steps)
+        pipeline = (self._mixture if "datasets" in node else self._source)(node, shared, where, window)
         if size is not None:
             steps = _with_batches(steps)
         for step in steps:
             if size is not None and step.name in _BATCHERS:
                 pipeline, size = _divide(pipeline, step, size), None
-            if self._mode != "evaluate" or step.name not in ("shuffle", "shuffle_shards"):
+            if self._mode != "evaluate" or step.name not in _TRAINING_STAGES:
                 pipeline = self._append(pipeline, step)
         return pipeline
 
-    def _source(self, node: Tree, shared: Tree, where: str) -> Pipeline:
+    def _source(self, node: Tree, shared: Tree, where: str, window: int) -> Pipeline:
         names, outer = signatures.source_names(), ["stages", "datasets", *(["weight"] if where else _TOP_KEYS)]
         named = [key for key in node if key in names]
         if not named:
@@ -136,10 +135,16 @@ class _Builder:
         self._used.update(shared.keys() & others)
         given = {key: value for key, value in shared.items() if key in others} | node
         given[first] = given.pop(named[0])
-        pipeline: Pipeline = self._converter.call(function, given, where)
-        return pipeline
+        if window and "shuffle" in others:  # It permutes everything itself, with no window.
+            given, window = {"shuffle": True} | given, 0
+        pipeline: Pipeline = self._converter.call(function, self._for_mode(function, given), where)
+        return pipeline.shuffle(window) if window else pipeline
 
-    def _mixture(self, node: Tree, shared: Tree, where: str, shuffled: bool) -> Pipeline:
+    def _for_mode(self, function: Callable[..., Any], given: Tree) -> Tree:
+        dropped = signatures.parameters(function).keys() & _TRAINING_KEYS if self._mode == "evaluate" else ()
+        return {key: value for key, value in given.items() if key not in dropped}
+
+    def _mixture(self, node: Tree, shared: Tree, where: str, window: int) -> Pipeline:
         here, entries = inside(where, "datasets"), node.pop("datasets")
         if not isinstance(entries, (dict, list)) or not entries:
             raise UsageError(f"{here} takes a list of datasets, or a mapping of them by name.")
@@ -147,12 +152,12 @@ class _Builder:
         if more:
             raise UsageError(f"{where or 'The config'} has both {how} and {more[0]}. Keep one.")
         plain, options = how not in node, _section(node.pop(how, None), inside(where, how))
-        pipelines, weights = {}, {}
+        pipelines, weights, window = {}, {}, window and max(window // len(entries), _LEAST_WINDOW)
         for name, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
             entry = entry if isinstance(entry, dict) else {"shards": entry}
             if "weight" in entry:
                 weights[name] = self._converter.convert(entry.pop("weight"), float, f"{here}.{name}.weight")
-            pipelines[name] = self.dataset(entry, shared | node, inside(here, name), shuffled)
+            pipelines[name] = self.dataset(entry, shared | node, inside(here, name), window)
         for key in node.keys() - self._used:
             outer = ["stages", *COMBINERS, *(["weight"] if where else _TOP_KEYS)]
             raise unknown(where, "key", key, [*self._offered, *outer])
@@ -164,7 +169,10 @@ class _Builder:
             return next(iter(pipelines.values()))
         if self._mode == "evaluate" and how == "mix":
             how, weights = "concat", {}
-            options = {key: options[key] for key in options.keys() & signatures.parameters(signatures.builder(how))}
+            weighing = signatures.parameters(signatures.builder("mix")).keys() - signatures.parameters(
+                signatures.builder(how)
+            )
+            options = {key: value for key, value in options.items() if key not in weighing - {"batched"}}
         function = signatures.builder(how)
         first, *others = signatures.parameters(function)
         ready = {first: pipelines} | ({"weights": weights} if weights else {})
@@ -185,7 +193,9 @@ class _Builder:
             name = next((key for key in entry if key in known), None)
             if name is None:
                 raise unknown(f"{where}.{number}", "stage", next(iter(entry)), known)
-            here = inside(where, name if sum(name in str(other) for other in entries) == 1 else f"{number}.{name}")
+            here = inside(
+                where, name if sum(name in str(other) for other in entries or []) == 1 else f"{number}.{name}"
+            )
             beside = {key: value for key, value in entry.items() if key != name}
             for key in beside.keys() & known.keys() - signatures.parameters(known[name]).keys():
                 raise UsageError(f"{where}.{number} has both {name} and {key}. Each stage is an entry of its own.")
@@ -193,7 +203,8 @@ class _Builder:
         return steps
 
     def _append(self, pipeline: Pipeline, step: _Step) -> Pipeline:
-        made = self._converter.call(signatures.stages()[step.name], step.arguments, step.where, self=pipeline)
+        method = signatures.stages()[step.name]
+        made = self._converter.call(method, self._for_mode(method, step.arguments), step.where, self=pipeline)
         if isinstance(made, tuple):
             if self._mode is None:
                 raise UsageError(f"{step.where} has two sides, so choose: mode=train or mode=evaluate.")
@@ -213,7 +224,12 @@ def _with_batches(steps: list[_Step]) -> list[_Step]:
 def _divide(pipeline: Pipeline, step: _Step, size: int) -> Pipeline:
     """Give `step` this rank's share of the global batch, and the pipeline its guard."""
     from shardline.config.world import ExpectRanks
+    from shardline.stages.batch import Collating, Unbatch
+    from shardline.stages.core.runtime import walk
 
+    earlier = [stage for stage in walk(pipeline.stages) if isinstance(stage, (Collating, Unbatch))]
+    if earlier and isinstance(earlier[-1], Collating):
+        raise UsageError(f"global_batch_size would batch the batches of {earlier[-1]!r}. Remove one of the two.")
     parameters = signatures.parameters(signatures.stages()[step.name])
     name = next((name for name in ("size", "batch_size") if name in parameters), None)
     if name is None or name in step.arguments:

@@ -6,6 +6,7 @@ import collections.abc
 import importlib
 import inspect
 import os
+import re
 import sys
 import types
 import typing
@@ -17,10 +18,15 @@ import shardline
 
 COMBINERS = ("mix", "interleave", "concat")
 
+# Where a signature says less than a config needs to know.
+_HINTS = {"tokenizer": typing.Union[Any, os.PathLike[str]]}  # noqa: UP007
 
+
+@cache
 def source_names() -> list[str]:
     """The functions of `shardline` that start a pipeline."""
-    return [name for name, home in shardline._HOMES.items() if home.startswith("builders.") and name not in COMBINERS]
+    names = [name for name, home in shardline._HOMES.items() if home.startswith("builders.") and name not in COMBINERS]
+    return [name for name in names if builder(name).__annotations__["return"] == "Pipeline"]
 
 
 def builder(name: str) -> Callable[..., Any]:
@@ -56,21 +62,27 @@ def decoders() -> dict[str, Callable[..., Any]]:
 
 @cache
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """A function's parameters without `self`, their annotations evaluated."""
+    """A function's parameters without `self`, their annotations evaluated and `**options` spelled out."""
     import torch
 
     # Aliases in quotes, and names imported for type checkers only, are not among the function's globals.
     names = {**vars(collections.abc), "os": os, "torch": torch, **vars(sys.modules[function.__module__])}
     found = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        holder = types.SimpleNamespace(__annotations__={name: parameter.annotation})
-        try:
-            hint = typing.get_type_hints(holder, names)[name]
-        except (NameError, TypeError, AttributeError):
-            hint = Any
-        if name != "self":
-            found[name] = parameter.replace(annotation=Any if hint is parameter.empty else hint)
+        if unpacked := re.fullmatch(r"Unpack\[(\w+)\]", str(parameter.annotation)):
+            for key, hint in typing.get_type_hints(names[unpacked[1]]).items():
+                found[key] = inspect.Parameter(key, parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        elif name != "self":
+            found[name] = parameter.replace(annotation=_HINTS.get(name) or _evaluated(parameter.annotation, names))
     return found
+
+
+def _evaluated(annotation: Any, names: dict[str, Any]) -> Any:
+    try:
+        hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"hint": annotation}), names)["hint"]
+    except (NameError, TypeError, AttributeError):
+        return Any
+    return Any if hint is inspect.Parameter.empty else hint
 
 
 def alternatives(hint: Any) -> list[tuple[Any, tuple[Any, ...]]]:

@@ -24,7 +24,7 @@ Kinds = dict[Any, tuple[Any, ...]]
 
 _LISTS = (Sequence, Collection, Iterable, list, tuple)
 _MAPPINGS = (Mapping, dict)
-_WORDS = {
+_WORDS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -104,8 +104,6 @@ class Converter:
         kinds: Kinds = {}
         for kind, arguments in signatures.alternatives(hint):
             kinds[kind] = kinds.get(kind, ()) + arguments if kind is Literal else kinds.get(kind) or arguments
-        if isinstance(value, os.PathLike) and os.PathLike in kinds:
-            return value  # A path object never names a command.
         if isinstance(value, str):
             converted = self._text(self._environment.fill(value, where), kinds, where)
         elif isinstance(value, list):
@@ -162,7 +160,9 @@ class Converter:
             return text
         folder = re.sub(r"[{}]", r"\\\g<0>", str(self._folder)) if Iterable in kinds else str(self._folder)
         parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", text)
-        return "::".join(part if "://" in part or part[0] == "~" else os.path.join(folder, part) for part in parts)
+        return "::".join(
+            part if "://" in part or part.startswith(("~", "pipe:")) else os.path.join(folder, part) for part in parts
+        )
 
     def _list(self, values: list[Any], kinds: Kinds, where: str) -> Any:
         kind = next((kind for kind in (*_LISTS, Any) if kind in kinds), None)
