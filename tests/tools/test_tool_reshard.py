@@ -118,7 +118,7 @@ def test_damage_fails_unless_it_is_skipped_and_counted(tmp_path):
     source = write_dataset(tmp_path / "in", checksums=True)
     path = shard_paths(source)[1]
     path.write_bytes(path.read_bytes().replace(b"text 13", b"text 31"))
-    with pytest.raises(sl.DataError, match="'0013'.*skip_damaged"):
+    with pytest.raises(sl.DataError, match=r"'0013'.*skip_damaged"):
         reshard(source, tmp_path / "out")
     with pytest.warns(sl.ShardlineWarning, match="'0013'"):
         done = reshard(source, tmp_path / "out", skip_damaged=True)

@@ -92,17 +92,19 @@ def test_pack_gives_the_same_bytes_though_a_worker_is_killed(cluster, tmp_path):
             held.append(handler.client_address[1])
             release.wait()
 
-    with serve(tmp_path / "in", intercept=intercept) as server:
-        with start("pack", f"{server.url}/list.csv", tmp_path / "ray", "--shards", 4, "--ray", env=env) as command:
-            try:
-                wait_for(lambda: held or command.poll() is not None)
-                (worker,) = [process for process, connection in connections(head) if connection.laddr.port == held[0]]
-                assert list((tmp_path / "ray").glob(".shard-*.tmp"))
-                worker.kill()
-                wait_for(lambda: len(held) > 1)
-            finally:
-                release.set()
-            assert command.wait() == 0, command.stderr.read()
+    with (
+        serve(tmp_path / "in", intercept=intercept) as server,
+        start("pack", f"{server.url}/list.csv", tmp_path / "ray", "--shards", 4, "--ray", env=env) as command,
+    ):
+        try:
+            wait_for(lambda: held or command.poll() is not None)
+            (worker,) = [process for process, connection in connections(head) if connection.laddr.port == held[0]]
+            assert list((tmp_path / "ray").glob(".shard-*.tmp"))
+            worker.kill()
+            wait_for(lambda: len(held) > 1)
+        finally:
+            release.set()
+        assert command.wait() == 0, command.stderr.read()
     sl.tools.pack(tmp_path / "in/list.csv", tmp_path / "local", shards=4)
     assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "local")
 
