@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from shardline.engine import pickling, tally
+from shardline.engine import hosts, pickling, tally
 from shardline.engine.assembly import Assembly
 from shardline.engine.consensus import identity
 from shardline.engine.progress import Progress
@@ -76,7 +76,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         return "Pipeline(\n" + "".join(f"    {stage!r},\n" for stage in self.stages) + ")"
 
     def __iter__(self) -> Iterator[Any]:
-        return self._progress.iterate()
+        return hosts.iterate(self._progress)
 
     def __bool__(self) -> bool:
         return True
@@ -84,15 +84,16 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def __len__(self) -> int:
         """The items that this rank gets in a whole epoch. Raises `TypeError` if that is not known."""
         progress = self._progress
+        hosts.before_length(progress)
         if progress.assembly.declared is not None:
-            return progress.assembly.declared
+            return hosts.checked_length(progress.assembly.declared)
         state = progress.driver.fresh(self.epoch)
         progress.compare_with_other_ranks(state)
         flow = progress.driver.bind(state)[0]
         if flow.length is None:
             why = "It is endless" if flow.count else _NOT_COUNTABLE
             raise TypeError(f"This pipeline has no length. {why}. Set one with .with_epoch(n) or .with_length(n).")
-        return flow.length
+        return hosts.checked_length(flow.length)
 
     @property
     def epoch(self) -> int:
@@ -102,9 +103,15 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in DataLoader workers too. A position loaded in it is kept."""
         check_count("The epoch", epoch, 0)
+        hosts.before_moving(self._progress, int(epoch))
         self._progress.set_epoch(int(epoch))
         if distributed():  # Under DataLoader workers, this is all that the training process calls.
             self._progress.compare_with_other_ranks(self._progress.driver.fresh(self.epoch))
+
+    @property
+    def sampler(self: Self) -> Self:
+        """The pipeline itself. Lightning and many training scripts call `loader.sampler.set_epoch`."""
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received so far, as a small dict of plain JSON.
@@ -116,10 +123,11 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         >>> sum(1 for _ in pipeline)
         3
         """
-        return self._progress.state().to_json()
+        return hosts.state(self._progress).to_json()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot."""
+        hosts.before_moving(self._progress)
         self._progress.load(State.from_json(state_dict))
 
     def skip(self, steps: int) -> None:

@@ -64,6 +64,7 @@ class Catalog:
         block: If any run of rows can be read cheaply, the samples in a block that is worth one read.
         nbytes: The size of the whole dataset, if known.
         resumable: False if the data cannot be read a second time.
+        sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
     """
 
     names: Sequence[str]
@@ -71,6 +72,7 @@ class Catalog:
     block: int | None = None
     nbytes: int | None = None
     resumable: bool = True
+    sharing_remedy: str = "index the shards (shardline index URLS)"
 
     @property
     def known(self) -> Known:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import DataError, UsageError
 from shardline.stages.core.context import Context
+from shardline.stages.core.faults import Fault
 from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
-from shardline.stages.core.items import as_list
+from shardline.stages.core.items import Items, as_list
 from shardline.stages.core.stage import PipelineStage, Upstream
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class _OnDevice(Passing):
                         chunk, error = None, raised
                     if chunk:
                         start = time.perf_counter()
-                        arrival = mover.send(as_list(chunk.items.values)[0])
+                        arrival = self._send(mover, chunk.items)
                         coming.append((Chunk(chunk.items.holding([None]), chunk.after), arrival))
                         self._meter.add(1, time.perf_counter() - start)
                     ended = not chunk
@@ -93,6 +94,12 @@ class _OnDevice(Passing):
                 yield Chunk(items.holding([arrival()]), after)
         if error is not None:
             raise error
+
+    def _send(self, mover: Mover, items: Items) -> Callable[[], Any]:
+        try:
+            return mover.send(as_list(items.values)[0])
+        except DataError as error:
+            raise Fault(0, items.labels[0], error).explain(self._stage, skippable=False) from error
 
 
 def _mover(stage: ToDevice) -> Mover:
@@ -148,8 +155,9 @@ class Mover:
 
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.from_numpy(value if value.flags.writeable else value.copy())
-        if hasattr(value, "decode_on"):
-            value = value.decode_on(self.device)
+        if isinstance(value, list) and value and hasattr(value[0], "decode_together"):
+            found.append(name)
+            return self._finish(value[0].decode_together(value, self.device))
         if isinstance(value, torch.Tensor):
             if not self._is_image(value, name):
                 return self.copy(value)
@@ -225,5 +233,5 @@ class CudaMover(Mover):
         return self._made[-1]
 
     def _finish(self, images: torch.Tensor) -> torch.Tensor:
-        self._made[-1] = super()._finish(images)
+        self._made.append(super()._finish(images))
         return self._made[-1]

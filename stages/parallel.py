@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shardline.sources.cores import quota
 from shardline.stages.core.context import Context
 from shardline.stages.core.flow import Flow
 from shardline.stages.core.stage import PipelineStage, Upstream, check_choice, check_count, check_function
@@ -74,26 +75,6 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     # srun and mpirun can bind each rank to cores of its own; torchrun's ranks inherit one set.
     bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
-    cores = min(allowed / (1 if bound else ranks), _quota(cgroups, own) / ranks)
+    cores = min(allowed / (1 if bound else ranks), quota(cgroups, own) / ranks)
     loader = torch.utils.data.get_worker_info()
     return max(round(cores / (loader.num_workers if loader else 1)), 1)
-
-
-def _quota(root: Path, own: Path) -> float:
-    """The cores' worth of time that this process's cgroup and those above it allow."""
-    folders = [root, root / "cpu"]
-    if own.exists():
-        for line in own.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                folders += [root / ("cpu" if controllers else "") / part for part in (group, *group.parents)]
-    quotas = [float("inf")]
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            try:
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-            except (OSError, ValueError):  # No such file, or "max".
-                continue
-            quotas += [quota / period] * (quota > 0)
-    return min(quotas)

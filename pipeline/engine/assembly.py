@@ -38,6 +38,9 @@ class Assembly:
         if not stages or not isinstance(source := stages[0], Source):
             raise UsageError("A pipeline starts with a source, such as sl.shards(...) or ListShards(...).")
         rest = [stage for stage in stages[1:] if not isinstance(stage, Directive)]
+        for at in range(1, len(rest)):
+            if isinstance(rest[at], Shuffle) and getattr(rest[at - 1], "deferred", False):
+                rest[at - 1], rest[at] = rest[at], rest[at - 1]
         directives = _directives(source, stages, shuffled=any(isinstance(stage, Shuffle) for stage in rest))
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)

@@ -7,15 +7,16 @@ import pickle
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import torch
+
+from shardline.stages.work import wire
 
 
 def dumps(value: Any) -> tuple[bytes, list[Any]]:
     """A pickle, and the objects left to the outer pickler: multiprocessing's shares those, and copies nothing."""
     outside: list[Any] = []
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(wire.Pickler):
         def persistent_id(self, value: Any) -> int | None:
             if not isinstance(value, (torch.Tensor, Connection)):
                 return None

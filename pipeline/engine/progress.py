@@ -23,8 +23,10 @@ from shardline.sources.hashing import derive, digest
 from shardline.stages.core.context import Context
 from shardline.stages.core.flow import END, Flow, Position
 from shardline.stages.core.items import as_list
+from shardline.stages.core.past import Past
 from shardline.stages.core.watchdog import Busy
 from shardline.stages.planning.dealing import ENDLESS
+from shardline.stages.reading.ranks import distributed
 
 _POST_SECONDS = 0.5
 
@@ -125,7 +127,7 @@ class Progress:
     def compare_with_other_ranks(self, state: State) -> None:
         """Once for each plan. A DataLoader's worker must not use its parent's connection to the store."""
         name = f"{self.name}/{digest([len(state.stages), len(self.assembly.given), bool(self.driver.runtime.known)])}"
-        if name not in self._compared and _worker() is None:
+        if name not in self._compared and _worker() is None and distributed() and state.layout[0] > 1:
             compare_plans(name, state, self.assembly.ranks.group)
             self._compared.add(name)
 
@@ -243,7 +245,7 @@ def _raising(error: Exception) -> Iterator[Any]:
 
 
 def _next_epoch(context: Context) -> Context:
-    return context.but(epoch=context.epoch + 1)
+    return context.but(epoch=context.epoch + 1, past=Past())
 
 
 def _warn_if_uneven(flow: Flow, context: Context) -> None:

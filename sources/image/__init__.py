@@ -1,6 +1,7 @@
 """Image decoders, for `pipeline.decode(jpg=...)`. They need the `image` extra."""
 
 from shardline.sources.image.crops import center_crop, random_resized_crop, resize
+from shardline.sources.image.deferred import on_device
 from shardline.sources.image.whole import pil, size, tensor
 
-__all__ = ["center_crop", "pil", "random_resized_crop", "resize", "size", "tensor"]
+__all__ = ["center_crop", "on_device", "pil", "random_resized_crop", "resize", "size", "tensor"]

@@ -26,4 +26,5 @@ def bind(stages: Sequence[PipelineStage], context: Context) -> Flow:
         return Merged(partial(bind, stages), context.but(in_lane=True, settings_before=settings))
     if context.span and not stage.takes_span:
         return Cut(bind(stages, context.alone()), context, *context.span)
-    return stage.flow(partial(bind, before), context)
+    flow = stage.flow(partial(bind, before), context)
+    return context.at_source(flow) if context.at_source and not before and not stage.branches() else flow

@@ -13,6 +13,7 @@ from shardline.stages.planning.dealing import dealt_before, share
 
 if TYPE_CHECKING:
     from shardline.stages.core.faults import OnError
+    from shardline.stages.core.flow import Flow
     from shardline.stages.core.runtime import Runtime
     from shardline.stages.parallel import Parallel
 
@@ -45,6 +46,7 @@ class Context:
         generation: How many layouts this epoch has had before this one.
         notes: JSON that is saved with a position that is not countable, under `name`.
         following: Gives the context in which a source will be read next, to read ahead into it.
+        at_source: Wraps each source's flow, for a later stage that sets the samples' seeds and labels.
         parallel: The stage that covers this one.
         demand: How many items a later stage takes at a time.
         shuffled: Whether a later stage shuffles.
@@ -73,6 +75,7 @@ class Context:
     generation: int = 0
     notes: dict[str, Any] = field(default_factory=dict)
     following: Callable[[Context], Context] | None = None
+    at_source: Callable[[Flow], Flow] | None = None
     parallel: Parallel | None = None
     demand: int = 1
     shuffled: bool = False

@@ -72,7 +72,8 @@ class PipelineStage:
 
     def __repr__(self) -> str:
         shown = []
-        for field in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        for field in sorted(fields, key=lambda field: field.default is not dataclasses.MISSING):
             value = getattr(self, field.name)
             if field.repr and field.default is dataclasses.MISSING:
                 shown.append(brief(value))

@@ -130,9 +130,7 @@ class Mix(Combination):
                 raise UsageError(f"Source {name!r} is empty, so it cannot have its share of an endless mixture.")
             if factor % 1 and self.until != "never":
                 if total is None or total >= ENDLESS:
-                    raise UsageError(
-                        f"Source {name!r} has no count, so it cannot be repeated {factor} times. Index it."
-                    )
+                    raise UsageError(f"Source {name!r} has no count, so it cannot repeat {factor} times. Index it.")
                 whole = (total + int(drawn[number])) // self._cycles(number)
                 total = max(math.floor(whole * factor + 1e-6) - int(drawn[number]), 0)
             sizes.append(-1 if total is None else total)

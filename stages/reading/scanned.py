@@ -27,11 +27,11 @@ def scanned_lane(reader: Reader, shuffled: bool) -> Flow:
     """The reader's share of the parts, each once."""
     context, names = reader.context, reader.catalog.names
     portions = deal_portions(len(names), shuffled, context)
-    if any(portion.stride > 1 for portion in portions):
+    if any(portion.stride > 1 for portion in portions) and reader.catalog.sharing_remedy:
         context.runtime.say_once(
             f"{len(names)} shards do not divide among {context.readers} readers. Those left over are shared: "
             "each of k readers keeps every k-th sample, so their bytes are read k times. No sample is lost. "
-            "To avoid it, index the shards (shardline index URLS) or use a multiple of the readers."
+            f"To avoid it, {reader.catalog.sharing_remedy} or use a multiple of the readers."
         )
     width = max(min(STRANDS, len(portions)), 1) if shuffled else 1
     return in_turn([_Strand(reader, partial(_listed, portions[number::width])) for number in range(width)])

@@ -66,7 +66,7 @@ class Processes(Pool):
     def _load(self) -> list[Any]:
         """What the workers need: the per-sample stages that `parallel` covers, under their numbers."""
         covered = self._stages[: self._stages.index(self._parallel)]
-        stages = [stage if isinstance(stage, SampleStage) else None for stage in covered]
+        stages = [stage if isinstance(stage, SampleStage) and stage.pooled else None for stage in covered]
         try:
             return pack((stages, self._parallel, hang_seconds(self._stages)))
         except Exception as error:

@@ -39,6 +39,10 @@ class SampleStage(PipelineStage):
     seeded: ClassVar[bool] = True
     # False where `on_error` does not apply, because a failure would lose a whole batch.
     skippable: ClassVar[bool] = True
+    # Whether a shuffle that directly follows it is done before it, so that the window holds what is small.
+    deferred: ClassVar[bool] = False
+    # False for a stage that always runs in the caller, and so is not sent to worker processes.
+    pooled: ClassVar[bool] = True
     # Tasks are sized by time. Since every sample has its own seed, their size changes no result.
     task_seconds: ClassVar[float] = 0.01
 

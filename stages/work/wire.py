@@ -10,6 +10,7 @@ import pickle
 import socket
 import sys
 import traceback
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -23,8 +24,12 @@ class _Pieces(list[Any]):
     write = list.append
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with the file names that tracebacks need and a quicker way for tensors."""
+
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return _code, (self.dispatch_table[CodeType](value)[1], value.co_filename)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor and value.device.type == "cpu" and value.layout == torch.strided:
             # Torch's own pickle copies twice, and sends all the storage of which a tensor is a view.
@@ -37,6 +42,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def _code(arguments: tuple[Any, ...], filename: str) -> CodeType:
+    return CodeType(*arguments).replace(co_filename=filename)
+
+
 def _tensor(array: Any, axes: list[int]) -> Any:
     import torch
 
@@ -46,7 +55,7 @@ def _tensor(array: Any, axes: list[int]) -> Any:
 def pack(message: Any) -> list[Any]:
     """The pickle of `message`, in pieces that refer to its large buffers and do not copy them."""
     pieces = _Pieces()
-    _Pickler(pieces, protocol=5).dump(message)
+    Pickler(pieces, protocol=5).dump(message)
     return pieces
 
 

@@ -204,7 +204,7 @@ def test_the_rest_of_an_epoch_comes_once_on_other_worlds_and_batch_sizes(tmp_pat
             start = pipeline.state_dict()
             rests.append(list(pipeline))
             pipeline.load_state_dict(start)
-        if len(flat(sum(rests, []))) >= world and not batches_repeat:
+        if sum(len(flat(rest)) for rest in rests) >= world and not batches_repeat:
             assert len(set(map(len, rests))) == 1
         steps = len(rests[0]) if last else r.randint(0, min(len(rests[0]), 4))
         seen += [number for rest in rests for number in flat(rest[:steps])]

@@ -1,0 +1,85 @@
+# Every target sets up what it needs in .venv. `make help` lists them.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT = $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq
+
+# The strict editable install links each file into a tree that looks like the package, which mypy and
+# editors need. It must be made again when a file is added, so its stamp is named after the list of files.
+FILES := $(sort $(shell find pipeline stages sources -name '*.py' -o -name '*.pyi' -o -name '*.[ch]'))
+LINKED := $(VENV)/.linked-$(firstword $(shell echo $(FILES) | cksum))
+
+.PHONY: help demo test test-s3 test-trainers test-slow test-cuda check format bench reference clean
+
+help:  ## List the targets
+	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
+
+demo: $(VENV)/.demo  ## Pack real images, then train on them from disk and over HTTP
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test  ## Run the tests that need no server or framework
+	$(PYTEST) -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
+	@command -v nginx >/dev/null || test -x /usr/sbin/nginx || { $(APT) nginx-light; }
+	$(PYTEST) -m s3 $(ARGS)
+
+test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
+	$(PYTEST) -m trainers $(ARGS)
+
+test-slow: $(VENV)/.test  ## Test with a Ray cluster, a browser and a freshly installed wheel
+	@command -v chromium >/dev/null || { $(APT) chromium; }
+	$(PYTEST) -m slow $(ARGS)
+
+test-cuda: $(VENV)/.test  ## Test on a GPU
+	$(PYTEST) -m cuda $(ARGS)
+
+check: $(VENV)/.trainers  ## Run ruff on all code, and strict mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$$(echo build/__editable__.*) $(BIN)/mypy -p shardline
+
+format: $(VENV)/.test  ## Format the code
+	$(BIN)/ruff check --fix --quiet . || true
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.bench  ## Measure beside the rivals. ARGS="--help" lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reference: $(VENV)/.test  ## Write docs/reference.md from the docstrings
+	$(BIN)/python docs/make_reference.py
+
+clean:  ## Remove everything that the other targets made
+	rm -rf $(VENV) .tools .bench build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(LINKED): pyproject.toml setup.py $(filter %.c %.h,$(FILES)) | $(BIN)/python
+	rm -rf $(VENV)/.linked-* build/__editable__.*
+	$(PIP) --editable '.[image]' --config-settings editable_mode=strict
+	@touch $@
+
+$(VENV)/.demo: requirements/demo.txt | $(LINKED)
+	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.test: requirements/test.txt pyproject.toml | $(LINKED)
+	$(PIP) -r $< --editable '.[all]' --config-settings editable_mode=strict
+	$(PIP) --upgrade --no-deps --target .tools/webdataset-0.2.86 webdataset==0.2.86
+	@touch $@
+
+$(VENV)/.trainers: requirements/trainers.txt | $(VENV)/.test
+	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.bench: benchmarks/requirements.txt | $(VENV)/.test
+	$(PIP) -r $<
+	@touch $@
+
+.tools/seaweedfs:
+	@command -v micromamba >/dev/null || { echo "SeaweedFS comes from conda-forge: install micromamba first."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs

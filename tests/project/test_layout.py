@@ -1,0 +1,46 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardline as sl
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'shardline' * bool(node.level)}{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"), [("sources", ("shardline.sources",)), ("stages", ("shardline.sources", "shardline.stages"))]
+)
+def test_imports_run_one_way(folder, allowed):
+    names = [(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in imported(path)]
+    assert any(name.startswith("shardline") for _, name in names)
+    assert [entry for entry in names if entry[1].startswith("shardline") and not entry[1].startswith(allowed)] == []
+
+
+def test_sources_and_stages_do_not_import_torch():
+    script = """
+import importlib, pkgutil, sys, shardline
+for name in ("shardline.sources", "shardline.stages"):
+    for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
+        importlib.import_module(module.name)
+shardline.ShardWriter, shardline.random_access, shardline.tools
+assert "shardline.sources.tar.samples" in sys.modules and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_type_checkers_see_every_exported_name():
+    stub = ast.parse((ROOT / "pipeline/__init__.pyi").read_text())
+    declared = {alias.asname for node in stub.body if isinstance(node, ast.ImportFrom) for alias in node.names}
+    assert declared == set(sl.__all__)
+    assert all(getattr(sl, name) for name in sl.__all__)
