@@ -208,6 +208,8 @@ def _advice(stages: Sequence[PipelineStage], number: int, row: StageStats, by_wo
             "The time goes to starting the workers and to sending them samples. Put batched() before parallel(), "
             'or pass mode="threads". If the run was short, this is its start.'
         )
+    if isinstance(stage, ToDevice) and str(stage.device) == "cpu":
+        return "On the CPU it finishes images in the training loop's thread. Give it the device that the model is on."
     if isinstance(stage, ToDevice):
         return "Keep images uint8 until they are on the device, and let to_device(normalize=...) finish them."
     if not isinstance(stage, SampleStage):

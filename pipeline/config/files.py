@@ -19,6 +19,7 @@ _MOST_BYTES, _MOST_NODES = 64 << 20, 2_000_000
 _LOOKALIKES = (
     ("[\u201c\u201d\u2018\u2019]", "has curly quotes. Type straight ones"),
     ("[\u00a0\u202f\u3000\u200b]", "has a non-breaking or invisible space. Type a plain one"),
+    (r"^\s*```", "is a Markdown fence. Remove it"),
 )
 _YAML_CAUSES = (
     (r"\t", "has a tab. YAML is indented with spaces"),

@@ -199,7 +199,7 @@ def _uneven(ranks: list[RankPlan], exact: bool) -> list[str]:
     steps, amounts = [rank.steps for rank in ranks], [rank.bytes or 0 for rank in ranks]
     said = []
     if idle := steps.count(0):
-        said.append(f"{idle:,} of {len(ranks):,} ranks get no step at all. Use fewer ranks, or smaller batches.")
+        return [f"{idle:,} of {len(ranks):,} ranks get no step at all. Use fewer ranks, smaller batches or pad."]
     if min(steps) != max(steps):
         remedy = "Use a batch size above 1, drop_last or pad" if exact else "Index the shards, or add .end_together()"
         said.append(f"Ranks take from {min(steps):,} to {max(steps):,} steps, which hangs DDP. {remedy}.")

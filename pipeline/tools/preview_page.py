@@ -36,6 +36,7 @@ dd dl { margin-left: .75rem }
 p, pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto }
 small { display: block; opacity: .75; overflow-wrap: anywhere }
 img { max-width: 100%; min-width: 6rem; max-height: 20rem; object-fit: contain; vertical-align: top }
+.clip img { width: 50%; min-width: 0 }
 audio { width: 100% }
 .failed { color: #d33 }
 """
@@ -112,7 +113,8 @@ class Painter:
         for frame in frames:
             pixels, how = self._pixels(frame)
             pictures.append(_picture(pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)))
-        return "".join(pictures) + _note(about + how)
+        shown = f'<p class="clip">{"".join(pictures)}</p>' if len(pictures) > 1 else pictures[0]
+        return shown + _note(about + how)
 
     def _pixels(self, frame: Any) -> tuple[Any, str]:
         """The frame in `uint8`, and what was done to get there."""

@@ -217,6 +217,7 @@ def test_an_unknown_name_gets_the_nearest(config, meant):
         ("yaml", "shards: !!python/name:os.getcwd ''", "YAML tag"),
         ("json", '{"shards": "a",\n}', "comma too many"),
         ("toml", "shards = a.tar", "without quotes"),
+        ("json", '```json\n{"shards": "a"}\n```', "Markdown fence"),
         ("ini", "", "ends in one of"),
     ],
 )
