@@ -110,6 +110,9 @@ def parse_yaml(text: str) -> Any:
     yaml = require("yaml", "config")
     # A tab at the end of a line or after a colon is harmless, but PyYAML refuses it.
     text = re.sub(r"(?m)[ \t]+$|^([ \w.-]+:)\t+", lambda match: match[1] + " " if match[1] else "", text)
+    # Such a space joins a key to its value, and the parser would then fail on some later line, or not at all.
+    if joined := re.search("(?m)^[ -]*(?:[\\w.-]+: ?)?[\u00a0\u202f\u3000\u200b]", text):
+        raise _malformed("YAML", text, text.count("\n", 0, joined.end()) + 1, "its spacing is wrong", ())
     try:
         tagged = next((event for event in yaml.parse(text, yaml.BaseLoader) if getattr(event, "tag", None)), None)
         documents = list(yaml.compose_all(text, yaml.BaseLoader))

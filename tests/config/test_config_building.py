@@ -218,6 +218,7 @@ def test_an_unknown_name_gets_the_nearest(config, meant):
         ("json", '{"shards": "a",\n}', "comma too many"),
         ("toml", "shards = a.tar", "without quotes"),
         ("json", '```json\n{"shards": "a"}\n```', "Markdown fence"),
+        ("yaml", "seed:\u00a01\nshards: a-{0..1}.tar", "non-breaking"),
         ("ini", "", "ends in one of"),
     ],
 )
