@@ -9,7 +9,7 @@ import http.server
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -90,6 +90,10 @@ def serve(folder):
             self.wfile.write(data if self.command == "GET" else b"")
 
         do_HEAD = do_GET
+
+        def handle(self):
+            with suppress(ConnectionError):  # A reader hangs up when it is closed.
+                super().handle()
 
         def log_message(self, *_):
             pass

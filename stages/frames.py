@@ -16,6 +16,7 @@ from shardline.stages.core.flow import Chunk, Chunks, Flow, Mark, Position, Stre
 from shardline.stages.core.items import Items, as_list, describe
 from shardline.stages.core.past import Past
 from shardline.stages.core.stage import PipelineStage, Upstream, brief, check_count
+from shardline.stages.inputs.indices import Indices
 from shardline.stages.planning.dealing import ENDLESS
 from shardline.stages.planning.epoch import lane_range
 from shardline.stages.planning.order import Runs
@@ -139,9 +140,8 @@ class EpisodeWindows(_Windowing):
     def _check_earlier_stages(self, context: Context) -> None:
         for stage in reversed(context.runtime.stages[: context.runtime.number(self)]):
             source = stage.source if isinstance(stage, Read) else stage
-            if isinstance(stage, Shuffle) or (
-                isinstance(stage, Read) and (stage.shuffles() or stage.find(ResampleShards))
-            ):
+            shuffled = isinstance(stage, Read) and (stage.shuffles() or stage.find(ResampleShards))
+            if shuffled or isinstance(stage, Shuffle) or (isinstance(source, Indices) and source.weights is not None):
                 raise UsageError(
                     "windows(episode=) needs the frames in their stored order. Shuffle only after it, with "
                     ".shuffle(n), and keep .shuffle_shards(False)."

@@ -24,6 +24,7 @@ class SourceOptions(TypedDict, total=False):
     group: Any
     on_error: OnError
     limits: Limits | None
+    hang_seconds: float | None
 
 
 def start(

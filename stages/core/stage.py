@@ -72,7 +72,7 @@ class PipelineStage:
 
     def __repr__(self) -> str:
         shown = []
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields: Iterable[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         for field in sorted(fields, key=lambda field: field.default is not dataclasses.MISSING):
             value = getattr(self, field.name)
             if field.repr and field.default is dataclasses.MISSING:
@@ -90,7 +90,7 @@ def brief(value: Any) -> str:
         return "[" + ", ".join(map(brief, value)) + "]"
     if callable(value) and not type(value).__module__.startswith("shardline."):
         return str(getattr(value, "__name__", type(value).__name__))
-    if hasattr(value, "__len__") and not isinstance(value, (str, bytes)) and getattr(value, "ndim", 1):
+    if hasattr(value, "__len__") and not isinstance(value, (str, bytes)) and getattr(value, "ndim", None) != 0:
         return f"<{type(value).__name__}>"
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."

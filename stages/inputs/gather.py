@@ -24,6 +24,8 @@ class Gather(Batch):
 
     ids: Any = field(kw_only=True)
 
+    pooled = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.ids, Mapping):

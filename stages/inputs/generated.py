@@ -75,7 +75,7 @@ class _Produced(Source):
         return self.produce(next(items))
 
     def flow(self, upstream: Upstream, context: Context) -> Flow:
-        if not self.resumable:
+        if self.live:
             # A known count would let DataLoader workers reach their share by discarding what precedes it.
             return _Live(self, context)
         flow = _Replayed(self, context)

@@ -154,18 +154,19 @@ class Mix(Combination):
 
     def _totals(self, phases: Phases, sizes: Numbers, context: Context) -> Numbers:
         """How many items each source gives to all readers. `ENDLESS` also stands for unknown."""
-        totals = np.where(sizes < 0, ENDLESS, sizes) * np.any([weights > 0 for _, weights in phases], axis=0)
+        totals: Numbers = np.where(sizes < 0, ENDLESS, sizes) * np.any([weights > 0 for _, weights in phases], axis=0)
         if self.until != "first" or sizes.min() < 0 or (end := first_exhausted(phases, totals)) >= ENDLESS / 2:
             return totals
         if self.exact:
             step = self.exact * context.lanes
             phases = [(start * context.lanes, weights) for start, weights in self._per_reader(phases, context.lanes)]
             end = (first_exhausted(phases, totals) + 1e-6) // step * step
-        return np.minimum(np.floor(due(phases, end) + 1e-6).astype(np.int64), totals)
+        return totals.clip(0, np.floor(due(phases, end) + 1e-6).astype(np.int64))
 
 
 def _normalised(weights: Any) -> Weights:
-    return np.array(weights, float) / math.fsum(weights)
+    shares: Weights = np.array(weights, float) / math.fsum(weights)
+    return shares
 
 
 class _Changes:

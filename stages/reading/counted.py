@@ -117,7 +117,7 @@ class _Strand(Flow):
 
     def _whole(self, runs: Iterator[Run], count: int) -> Iterator[tuple[list[object], list[object]]]:
         """`count` values and keys, whatever is lost. The last wait for the checks that end the reading."""
-        last = None
+        last: tuple[list[object], list[object]] | None = None
         while True:
             try:
                 run = next(runs, None)

@@ -86,7 +86,7 @@ class Apply(Passing):
         with self.upstream.open(position) as stream:
             for after, count, outcome in self._pooled(stream, program, pool) if pool else self._inline(stream, program):
                 error, items = self._account(outcome, count), outcome.items
-                if self._expands and items:
+                if self._expands and items and outcome.origins is not None:
                     yield Chunk(items[given:], partial(_after_part, after, outcome.origins, given))
                 elif items:
                     yield Chunk(items, after if outcome.origins is None else partial(_after, after, outcome.origins))

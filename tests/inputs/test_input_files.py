@@ -1,0 +1,47 @@
+import warnings
+
+import fsspec
+import pytest
+
+import shardline as sl
+
+
+def test_a_bad_line_is_named_and_can_be_skipped(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"n": 1}\n\n{"n": \n{"n": 3}')
+    with pytest.raises(sl.DataError, match=r"rows.jsonl, line 3 \(byte 10\)"):
+        list(sl.jsonl(path))
+    pipeline = sl.jsonl(path, on_error="skip")
+    assert (list(pipeline), pipeline.skipped) == ([{"n": 1}, {"n": 3}], 1)
+
+
+def test_the_reading_options_arrive(tmp_path):
+    path = tmp_path / "page.txt"
+    path.write_bytes(b"<html>\n\ncaf\xe9\n")
+    with pytest.raises(sl.DataError, match="check_format=False"):
+        list(sl.lines(path))
+    assert list(sl.lines(path, check_format=False, encoding="cp1252", keep_blank=True)) == ["<html>", "", "café"]
+    with pytest.raises(sl.DataError, match="member_bytes"):
+        list(sl.lines(path, check_format=False, limits=sl.Limits(member_bytes=3)))
+
+
+def test_through_fsspec(tmp_path):
+    url = f"memory://{tmp_path.name}/a.rec"
+    with fsspec.open(url, "wb") as file:
+        file.write(b"\0\2hi\0\0")
+    assert list(sl.records(url, prefix=">H")) == [b"hi", b""]
+
+
+def test_building_reads_nothing_and_shows_no_credentials():
+    for source in (sl.lines, sl.jsonl, sl.parquet, sl.records):
+        assert "secret" not in repr(source("memory://absent/a?token=secret", storage_options={"key": "secret"}))
+
+
+def test_a_shared_file_is_not_told_to_get_an_index(tmp_path):
+    (tmp_path / "a.rec").write_bytes(b"\1a\1b")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert list(sl.records(tmp_path, prefix="<B", rank=1, world_size=2).with_epoch(1)) == [b"b"]
+    (message,) = [str(warning.message) for warning in caught]
+    assert "split the files" in message
+    assert "index" not in message
