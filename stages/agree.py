@@ -92,8 +92,8 @@ class _Together(Flow):
             dist.all_reduce(votes, group=group, async_op=True).wait(timedelta(seconds=self._stage.timeout))
         except RuntimeError as error:
             raise ShardlineError(
-                f"end_together did not hear from every rank within {self._stage.timeout:g} s. One has died, or "
-                "has left its loop early; every rank must take the same steps."
+                f"end_together lost a rank, or did not hear from every rank within {self._stage.timeout:g} s. One "
+                "has failed, or has left its loop early; every rank must take the same steps."
             ) from error
         return int(votes.item())
 

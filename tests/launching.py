@@ -30,6 +30,7 @@ def environment(**more):
         "PYTHONPATH": os.pathsep.join(paths),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "MASTER_ADDR": "127.0.0.1",
+        "RES_OPTIONS": "attempts:0",  # torch's store would ask the name server what ::ffff:127.0.0.1 is called.
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
@@ -70,8 +71,8 @@ def run(arguments, folder, **more):
         assert process.wait() == 0, output.read_text()[-6000:]
 
 
-def report(name, value, rank):
-    with open(f"report-{rank}.jsonl", "a") as file:
+def report(name, value, rank, folder="."):
+    with open(f"{folder}/report-{rank}.jsonl", "a") as file:
         file.write(json.dumps([name, value]) + "\n")
 
 

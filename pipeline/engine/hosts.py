@@ -10,9 +10,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 from types import FrameType
 from typing import Any, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch.utils.data import get_worker_info
 
@@ -35,7 +36,8 @@ _CALLERS = {
         for module, function, role in (
             ("fetchers", "__iter__", "fetcher"),
             ("fetchers", "reset", "stops at len"),
-            ("fit_loop", "setup_data", "fit loop"),
+            ("fit_loop", "setup_data", "fit setup"),
+            ("fit_loop", "on_advance_start", "epoch start"),
         )
     },
 }
@@ -55,15 +57,11 @@ def iterate(progress: Progress) -> Iterator[Any]:
         # Only a `next()` may raise: a persistent worker that raises in iter() loses the message.
         return _refusing(progress) if _splits_again(progress, hosts) else progress.iterate()
     _check_accelerate(progress, hosts)
-    _follow_lightning(progress, hosts)
     _held.pop(progress, None)
-    prefetches = getattr(hosts.get("fetcher"), "prefetch_batches", 0)
     if _wrapped_by_accelerate(hosts) or "ray" in hosts:
         _held[progress] = "Ray Train's prepare_data_loader" if "ray" in hosts else "Accelerate's DataLoader"
-    elif prefetches and not _has_length(hosts["fetcher"].combined_loader):
-        if getattr(hosts.get("loader"), "batch_size", None) is None:
-            return _one_behind(progress)
-        _held[progress] = "Lightning, over a DataLoader without a length,"
+    elif "fetcher" in hosts:
+        return _fetched(progress, ref(hosts["fetcher"]), getattr(hosts.get("loader"), "batch_size", None))
     return progress.iterate()
 
 
@@ -80,17 +78,27 @@ def before_moving(progress: Progress, epoch: int | None = None) -> None:
 
     Accelerate sets the epoch in the training process of every rank, so all of them raise, with any workers.
     """
-    if epoch is not None:
-        _check_accelerate(progress, _hosts(), epoch)
     held = _held.get(progress)
     if epoch is None or (isinstance(held, State) and held.epoch != epoch):
         _held.pop(progress, None)
+    if epoch is not None:
+        hosts = _hosts()
+        _check_accelerate(progress, hosts, epoch)
+        if "epoch start" in hosts:
+            _resume_lightning(progress, hosts["epoch start"], epoch)
 
 
 def before_length(progress: Progress) -> None:
     """Call in `len()`, which is all that Lightning asks of the training process when workers do the reading."""
-    if get_worker_info() is None:
-        _follow_lightning(progress, _hosts())
+    hosts = _hosts() if get_worker_info() is None else {}
+    if "fit setup" not in hosts:
+        return
+    if progress.loaded is None:  # Lightning starts to read before it sets the epoch.
+        progress.set_epoch(hosts["fit setup"].epoch_progress.current.processed)
+    if (loader := hosts.get("loader")) is not None:
+        # Lightning tells the epoch to samplers alone. For an iterable, a DataLoader's is an idle placeholder.
+        stateful, direct = hasattr(loader, "state_dict"), not loader.num_workers
+        loader.sampler.set_epoch = partial(_set_through_loader, progress, stateful, direct)
 
 
 def checked_length(length: int) -> int:
@@ -163,40 +171,61 @@ def _check_accelerate(progress: Progress, hosts: dict[str, Any], epoch: int | No
         )
 
 
-def _has_length(loader: Any) -> bool:
-    try:
-        return len(loader) >= 0
-    except (TypeError, NotImplementedError):
-        return False
+def _prefetches(fetcher: Any) -> bool:
+    """Whether Lightning holds one batch more than it has trained on, as it does where it knows no length."""
+    return bool(getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None)
 
 
-def _one_behind(progress: Progress) -> Iterator[Any]:
-    """A pass for a host that always holds one item more than it has trained on."""
-    with closing(cast("Generator[Any, None, None]", progress.iterate())) as items:
-        before = progress.state()
-        for item in items:
-            _held[progress] = before
-            yield item
-            before = progress.state()
-    _held.pop(progress, None)
+def _fetched(progress: Progress, fetcher: ref[Any], batch_size: int | None) -> Iterator[Any]:
+    """A pass for Lightning, which looks for a length only after `iter()`."""
+    if not _prefetches(fetcher()):
+        yield from progress.iterate()
+    elif batch_size is not None:
+        _held[progress] = "Lightning, over a DataLoader without a length,"
+        yield from progress.iterate()
+    else:
+        with closing(cast("Generator[Any, None, None]", progress.iterate())) as items:
+            before = progress.next_start(progress.driver)
+            for item in items:
+                _held[progress] = before
+                yield item
+                before = progress.state()
+        _held.pop(progress, None)
 
 
-def _follow_lightning(progress: Progress, hosts: dict[str, Any]) -> None:
-    """As Lightning sets up a resumed fit, go to its epoch, or raise if the position in it is lost."""
-    loop = hosts.get("fit loop")
-    if loop is None or not loop.restarting:
+def _set_through_loader(progress: Progress, stateful: bool, direct: bool, epoch: int) -> None:
+    """`set_epoch` of the sampler of a DataLoader that Lightning was given."""
+    loop = _hosts().get("epoch start")
+    if loop is not None and _resumes_inside_epoch(loop) and not loop.epoch_loop.batch_progress.is_last_batch:
+        plain = not stateful and progress.loaded is None
+        if plain or (not direct and _prefetches(loop._data_fetcher)):
+            why = "a plain DataLoader saved no position" if plain else "without a length it had read one batch ahead"
+            raise StateError(
+                f"Lightning is resuming in the middle of epoch {epoch}, but {why}, so samples would be lost. Resume "
+                "from the end of an epoch, and from now on give Lightning the pipeline itself, with .parallel() in "
+                "place of the workers."
+            )
+    before_moving(progress, epoch)
+    progress.set_epoch(epoch)
+
+
+def _resumes_inside_epoch(loop: Any) -> bool:
+    epochs = loop.epoch_progress.current
+    begun = epochs.started > epochs.processed and loop.epoch_loop.batch_progress.current.processed
+    return bool(loop.restarting and begun)
+
+
+def _resume_lightning(progress: Progress, loop: Any, epoch: int) -> None:
+    """A resumed fit keeps the iterator that it made before it knew its epoch. Replace one that starts amiss."""
+    if _resumes_inside_epoch(loop):
+        if not loop._combined_loader_states_to_load:
+            return
+        # `trainer.estimated_stepping_batches` sets the data up early, and Lightning then forgets its state.
+        loop._load_combined_loader_states()
+    elif loop.restarting or getattr(loop, "is_resuming", False):
+        # With max_steps, it keeps the finished epoch's count of batches too, and would end this one after a step.
+        loop.epoch_loop.batch_progress.reset_on_run()
+    else:
         return
-    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
-    done = batches.current.processed
-    if epochs.started == epochs.processed or batches.is_last_batch or not done:
-        epoch = epochs.processed + (epochs.started > epochs.processed and batches.is_last_batch)
-        if progress.loaded is not None and progress.loaded.epoch < epoch:
-            progress.loaded = None
-        if progress.loaded is None and progress.mailbox.epoch < epoch:
-            progress.mailbox.post_epoch(epoch)
-    elif "loader" in hosts and not hasattr(hosts["loader"], "state_dict") and progress.loaded is None:
-        raise StateError(
-            f"Lightning is resuming after batch {done} of epoch {epochs.processed}, but a plain DataLoader saved no "
-            "position, so some samples would repeat and others be lost. Resume from the end of an epoch, and from "
-            "now on give Lightning the pipeline itself, with .parallel() in place of the workers."
-        )
+    progress.set_epoch(epoch)
+    iter(loop._data_fetcher)

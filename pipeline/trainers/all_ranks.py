@@ -25,6 +25,8 @@ class AllRanks:
     3
     """
 
+    batch_sampler = None  # Lightning reads it from whatever has a sampler.
+
     def __init__(self, pipeline: Pipeline) -> None:
         if not isinstance(pipeline, Pipeline):
             raise UsageError(f"AllRanks takes a pipeline, not a {type(pipeline).__name__}.")
