@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from shardline.sources.codecs import decoder_for
+from shardline.sources.codecs.text import Integer, Text
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.shards.writer import ShardWriter, shard_url
@@ -76,12 +77,21 @@ def _as_sample(item: Any, number: str, renumber: bool) -> dict[str, Any]:
     sample = {"__key__": key if isinstance(key, str) and not renumber else number}
     for name, value in item.items():
         if not str(name).startswith("__"):
-            plain = isinstance(value, (bytes, bytearray, memoryview)) or decoder_for(str(name)) is not None
-            stored = name if plain else f"{name}.{_extension(value)}"
+            stored = name if _gives_format(str(name), value) else f"{name}.{_extension(value)}"
             if stored in sample:
                 raise UsageError(f"Two fields of {sample['__key__']!r} would be stored as {stored!r}. Rename one.")
             sample[stored] = value
     return sample
+
+
+def _gives_format(name: str, value: Any) -> bool:
+    """Whether a field can keep its name. In a table, `id`, `index` and `text` may hold anything."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return True
+    decoder = decoder_for(name)
+    if isinstance(decoder, Integer):
+        return not isinstance(value, (str, float, list, dict, type(None)))
+    return isinstance(value, str) if isinstance(decoder, Text) else decoder is not None
 
 
 def _extension(value: Any) -> str:

@@ -47,6 +47,8 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     4
     """
 
+    batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
+
     def __init__(self, *stages: PipelineStage) -> None:
         self._progress = Progress(Assembly(stages), identity())
 
@@ -78,6 +80,9 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def __iter__(self) -> Iterator[Any]:
         return hosts.iterate(self._progress)
 
+    def __copy__(self: Self) -> Self:
+        return self.compose()
+
     def __bool__(self) -> bool:
         return True
 
@@ -92,7 +97,9 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         flow = progress.driver.bind(state)[0]
         if flow.length is None:
             why = "It is endless" if flow.count else _NOT_COUNTABLE
-            raise TypeError(f"This pipeline has no length. {why}. Set one with .with_epoch(n) or .with_length(n).")
+            raise TypeError(
+                f"This pipeline has no length. {why}. Set one, after batching, with .with_epoch(n) or .with_length(n)."
+            )
         return hosts.checked_length(flow.length)
 
     @property

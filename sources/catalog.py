@@ -62,7 +62,7 @@ class Catalog:
         names: Each part's name for messages, free of credentials.
         counts: Samples in each part, if known.
         block: If any run of rows can be read cheaply, the samples in a block that is worth one read.
-        nbytes: The size of the whole dataset, if known.
+        nbytes: The size of the files that hold the data, if known.
         resumable: False if the data cannot be read a second time.
         sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
     """

@@ -154,8 +154,10 @@ def _delimited(text: str, name: str, expected: Collection[str], is_data: Callabl
     if twice := [column for column in lower if lower.count(column) > 1]:
         raise DataError(f"{name}, line {line}: two columns are named {twice[0]!r}. Rename one.")
     names = [column or f"column {number}" for number, column in enumerate(columns, 1)]
-    rows = []
+    rows, swallowing = [], []
     for line, cells in lines:
+        if any(_holds_rows(cell, separator, is_data) for cell in cells):
+            swallowing.append(line)
         if len(cells) > len(columns):
             raise DataError(
                 f"{name}, line {line}: {len(cells)} cells under {len(columns)} column names. Quote a cell that "
@@ -166,4 +168,18 @@ def _delimited(text: str, name: str, expected: Collection[str], is_data: Callabl
             rows.append(
                 Row(f"line {line}", {n: cell for n, column, cell in zip(names, columns, cells) if column or cell})
             )
+    if swallowing:
+        warnings.warn(
+            f"{name}, line {swallowing[0]}: a quoted cell runs over lines that look like rows, which are read as its "
+            f"text (cells like it: {len(swallowing):,}). If the quote is part of the text, quote the whole cell and "
+            'write " inside it as "".',
+            ShardlineWarning,
+            stacklevel=2,
+        )
     return rows
+
+
+def _holds_rows(cell: str, separator: str, is_data: Callable[[str], bool]) -> bool:
+    """Whether a stray quote, closed by another one further down, seems to have made one cell of several rows."""
+    lines = cell.splitlines() if separator in cell else []
+    return len(lines) > 1 and any(is_data(part) for line in lines for part in line.split(separator))

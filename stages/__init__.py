@@ -17,13 +17,20 @@ from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, R
 from shardline.stages.shards import ListShards, ReadTar
 from shardline.stages.shuffle import Shuffle
 from shardline.stages.work.sample_stage import SampleStage
+from shardline.stages.buckets import BatchBy, Bucket
+from shardline.stages.distill import MixPairs, Pair, RecordTeacher, ReplayTeacher
+from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
+from shardline.stages.frames import EpisodeWindows, SampleWindows
 
 __all__ = [
     "Batch",
+    "BatchBy",
+    "Bucket",
     "Compose",
     "Concat",
     "Decode",
     "EndTogether",
+    "EpisodeWindows",
     "FlatMap",
     "Interleave",
     "ListShards",
@@ -31,14 +38,21 @@ __all__ = [
     "MapDict",
     "MapTuple",
     "Mix",
+    "MixPairs",
     "Mock",
+    "Pack",
+    "PackWhole",
+    "Pair",
     "Parallel",
     "PipelineStage",
     "ReadTar",
+    "RecordTeacher",
     "Rename",
     "Repeat",
+    "ReplayTeacher",
     "ResampleShards",
     "SampleStage",
+    "SampleWindows",
     "Select",
     "Shuffle",
     "ShuffleShards",
@@ -48,7 +62,9 @@ __all__ = [
     "Subset",
     "ToDevice",
     "ToTuple",
+    "Tokenize",
     "Unbatch",
+    "Varlen",
     "WithEpoch",
     "WithLength",
 ]

@@ -24,7 +24,7 @@ from shardline.stages.core.stage import Upstream, brief, check_count, check_func
 from shardline.stages.core.window import Windows
 from shardline.stages.decode import Decode
 from shardline.stages.planning.dealing import ENDLESS
-from shardline.stages.text.fields import MASK, TOKENS, as_sample, check_number, name_in, sequence
+from shardline.stages.text.fields import MASK, TOKENS, as_sample, check_number, name_in, own_mask, sequence
 from shardline.stages.work.apply import Apply
 from shardline.stages.work.program import Work
 
@@ -318,13 +318,17 @@ class Bucket(_Sorting):
         samples = [dict(as_sample(sample, self.field)) for sample in as_list(members.values)]
         arrays = [self._arrays(sample) for sample in samples]
         lengths = [len(each[self.field]) for each in arrays]
+        masks = np.arange(plan) < np.array(lengths)[:, None]
+        for sample, mask, length in zip(samples, masks, lengths):
+            if (given := own_mask(sample, length)) is not None:
+                mask[:length] = given
         for name, fill in self._fills.items():
             rows = [each[name] for each in arrays]
             own = list(map(len, rows))
             width = plan if own == lengths else self._rounded(max(own))
             for sample, row in zip(samples, _padded(name, rows, width, fill, members.labels)):
                 sample[name] = row
-        for sample, mask in zip(samples, np.arange(plan) < np.array(lengths)[:, None]):
+        for sample, mask in zip(samples, masks):
             sample[MASK] = mask
         return self.batch(members.holding(samples), None)
 

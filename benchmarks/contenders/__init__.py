@@ -86,6 +86,7 @@ _OWN_FORMAT = "own format; shuffles positions, so holds no window"
 CONTENDERS = {
     "shardline": Contender("shardline", "ours", options={"index": False}),
     "shardline-indexed": Contender("shardline", "ours"),
+    "shardline-dropin": Contender("dropin", "ours"),
     "webdataset": Contender("webdataset", env="webdataset", options={"decoder": "pillow"}),
     "webdataset-torchvision": Contender("webdataset", env="webdataset", options={"decoder": "torchvision"}),
     "dali": Contender("dali", env="dali", converts=True),

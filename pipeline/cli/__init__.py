@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import signal
 import sys
 import warnings
@@ -42,7 +43,9 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See: {self.prog} --help")
+        from shardline.sources.storage.urls import scrub  # only now, since --help must be quick
+
+        raise UsageError(f"{scrub(message, '')}. See: {self.prog} --help")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -57,7 +60,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.add_argument("--json", action="store_true", help="print the result as JSON")
             command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
             command.set_defaults(run=module.run)
-    return parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if others:  # a value may be a secret, so only the names of flags are shown
+        shown = " ".join(flag[0] if (flag := re.match(r"--[\w-]+|-\w", word)) else "***" for word in others)
+        raise UsageError(f"Unrecognized arguments: {shown}. See: shardline {args.command} --help")
+    return args
 
 
 def _run(argv: Sequence[str]) -> int:

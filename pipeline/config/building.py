@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from shardline.config import signatures
 from shardline.config.overrides import copied
 from shardline.config.signatures import COMBINERS
-from shardline.config.spelling import inside, unknown
+from shardline.config.spelling import inside, nearest, unknown
 from shardline.config.values import Converter
 from shardline.sources.errors import UsageError
 
@@ -24,7 +24,7 @@ _TOP_KEYS = ("version", "mode", "global_batch_size", *MODES)
 _LEAST_WINDOW = 100
 # What the mode "evaluate" leaves out, so that it gives every sample once, in order.
 _TRAINING_STAGES = ("shuffle", "shuffle_shards", "resample_shards")
-_TRAINING_KEYS = ("shuffle", "resample", "drop_last", "drop_short")
+_TRAINING_KEYS = ("shuffle", "resample", "drop_last", "drop_short", "last", "weights", "draws")
 _BATCHERS = ("batched", "batched_by", "bucket")
 _AFTER_BATCHES = ("parallel", "to_device", "end_together")
 
@@ -47,7 +47,7 @@ def choose_mode(
     failures = []
     for candidate in [mode] if mode else [None, *MODES]:
         converter.convert(candidate, Literal["train", "evaluate"] | None, "mode")
-        merged = _merged(copied(tree), _section(tree.get(candidate or ""), candidate or ""))
+        merged = _in_mode(tree, candidate or "")
         try:
             override(merged)
         except UsageError as error:
@@ -59,14 +59,33 @@ def choose_mode(
                     raise UsageError(f"Overrides apply to the chosen mode: leave {name}. out of their paths.")
                 if name in tree and candidate is None:
                     raise UsageError(f"The config has a section {name}, so choose: mode=train or mode=evaluate.")
+            if candidate == "evaluate":
+                _refuse_added_datasets(tree.get("datasets"), _section(tree.get(candidate), candidate).get("datasets"))
             return merged, candidate
     raise min(failures, key=lambda failure: failure[0])[1] if failures else UsageError("mode belongs at the top.")
+
+
+def _refuse_added_datasets(shared: Any, own: Any) -> None:
+    if isinstance(shared, dict) and isinstance(own, dict) and own and not own.keys() & shared.keys():
+        raise UsageError(
+            f"evaluate.datasets would be added to {', '.join(map(str, shared))}, and not replace them. If those are "
+            "for training, move them under train. To evaluate on all, list all in evaluate.datasets."
+        )
 
 
 def _section(value: Any, where: str) -> Tree:
     if not isinstance(value, (dict, type(None))):
         raise UsageError(f"{where} takes a mapping.")
     return value or {}
+
+
+def _in_mode(tree: Tree, mode: str) -> Tree:
+    """A copy of the tree under a mode's section. Data of another kind there takes the place of the top's."""
+    base, section, kinds = copied(tree), _section(tree.get(mode), mode), {"datasets", *signatures.source_names()}
+    if (own := section.keys() & kinds) and not own & base.keys():
+        replaced = kinds | ({*COMBINERS} if "datasets" in base else set())
+        base = {key: value for key, value in base.items() if key not in replaced}
+    return _merged(base, section)
 
 
 def _merged(base: Tree, over: Tree) -> Tree:
@@ -155,6 +174,8 @@ class _Builder:
         pipelines, weights, window = {}, {}, window and max(window // len(entries), _LEAST_WINDOW)
         for name, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
             entry = entry if isinstance(entry, dict) else {"shards": entry}
+            if entry.keys() <= {"weight", "stages"} and (meant := nearest(name, {*map(str, entries)} - {str(name)})):
+                raise UsageError(f"{here}.{name} names no data.{meant}")
             if "weight" in entry:
                 weights[name] = self._converter.convert(entry.pop("weight"), float, f"{here}.{name}.weight")
             pipelines[name] = self.dataset(entry, shared | node, inside(here, name), window)
@@ -172,7 +193,10 @@ class _Builder:
             weighing = signatures.parameters(signatures.builder("mix")).keys() - signatures.parameters(
                 signatures.builder(how)
             )
-            options = {key: value for key, value in options.items() if key not in weighing - {"batched"}}
+            if options.get("batched") is not None:
+                step = _Step("batched", {"size": options["batched"]}, inside(where, "mix.batched"))
+                pipelines = {name: self._append(pipeline, step) for name, pipeline in pipelines.items()}
+            options = {key: value for key, value in options.items() if key not in weighing}
         function = signatures.builder(how)
         first, *others = signatures.parameters(function)
         ready = {first: pipelines} | ({"weights": weights} if weights else {})

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from shardline.config import signatures
 from shardline.config.files import parse_yaml
-from shardline.config.spelling import inside, scalar, unknown
+from shardline.config.spelling import inside, nearest, scalar, unknown
 from shardline.sources.errors import UsageError
 
 _REMOVED = object()
@@ -63,13 +64,15 @@ def _change(node: Any, names: list[str], value: Any, where: str) -> None:
         key = _entry(node, name, where, appending=not rest and value is not _REMOVED)
         if not _is_index(name) and (rest or value is not _REMOVED):
             return _change_stage(node, key, names, value, where)
+        if where.endswith("stages") and len(rest) == 1 and isinstance(node[key], dict) and rest[0] in node[key]:
+            return _change_stage(node, key, rest, value, inside(where, name))
     elif not isinstance(node, dict):
         raise UsageError(f"An override goes into {where}, which is a single value and has no {name!r}.")
     elif name not in node and value is _REMOVED:
         raise unknown(where, "key", name, map(str, node))
     if rest:
         if isinstance(node, dict) and node.get(key) is None:
-            node[key] = {}
+            node[key] = [] if key == "stages" else {}
         if isinstance(node, list) and isinstance(node[key], str):
             node[key] = {node[key]: None}
         _change(node[key], rest, value, inside(where, name))
@@ -84,8 +87,22 @@ def _change_stage(stages: list[Any], at: int, names: list[str], value: Any, wher
     """A stage is found by its name. Its arguments lie under that name, or else beside it."""
     entry = stages[at] = stages[at] if isinstance(stages[at], dict) else {stages[at]: None}
     name, *rest = names
+    stage = next((key for key in entry if key in signatures.stages()), None)
+    if not rest and name == stage and value is not _REMOVED and not isinstance(value, dict | None):
+        _make_way(entry, name, value)
     beside = rest and not _is_index(rest[0]) and (rest[0] in entry or not isinstance(entry[name], dict))
     _change(entry, rest if beside else names, value, inside(where, name) if beside else where)
+
+
+def _make_way(entry: dict[str, Any], name: str, value: Any) -> None:
+    """Leave a stage the keywords that `value`, as its first argument or a list of positional ones, does not set."""
+    parameters = signatures.parameters(signatures.stages()[name])
+    positional = [key for key, each in parameters.items() if each.kind < each.KEYWORD_ONLY]
+    replaced = positional[: len(value) if isinstance(value, list) else 1]
+    under = entry[name] if isinstance(entry[name], dict) else {}
+    entry.update({key: item for key, item in under.items() if key in parameters and key not in entry})
+    for key in replaced:
+        entry.pop(key, None)
 
 
 def _is_index(name: str) -> bool:
@@ -103,7 +120,9 @@ def _entry(entries: list[Any], name: str, where: str, appending: bool) -> int:
     keys = [list(entry) if isinstance(entry, dict) else [entry] for entry in entries]
     found = [number for number, own in enumerate(keys) if name in own]
     if not found:
-        raise unknown(where, "entry", name, {str(own[0]) for own in keys if own})
+        known = {str(own[0]) for own in keys if own}
+        listed = f" The choices are: {', '.join(sorted(known))}." if known else ""
+        raise UsageError(f"{where} has no entry {name!r}.{nearest(name, known) or listed} {where}.+= adds one.")
     if len(found) > 1:
         raise UsageError(f"{where} has {name} {len(found)} times. Choose by number: {where}.{found[0]}.{name}")
     return found[0]

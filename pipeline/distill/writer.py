@@ -16,7 +16,9 @@ from shardline.sources.hashing import digest
 from shardline.sources.teacher import Facts, Recording, Store, TinyViTStore
 from shardline.sources.teacher.parts import not_unique
 from shardline.sources.teacher.store import as_store
-from shardline.stages.core.stage import check_count
+from shardline.stages.core.runtime import walk
+from shardline.stages.core.stage import PipelineStage, check_count
+from shardline.stages.decode import Decode
 from shardline.stages.distill import MixPairs, RecordTeacher
 from shardline.stages.distill.tags import Key
 
@@ -63,6 +65,7 @@ class Writer:
         driver = pipeline._progress.driver
         if not any(isinstance(stage, RecordTeacher) for stage in driver.runtime.stages):
             raise UsageError("The writer's pipeline has no .record(...), which gives samples their keys and seeds.")
+        _refuse_late_decoding(pipeline.stages)
         self._batches, self._pipeline, self._epoch, self._k = batches, pipeline, int(epoch), int(k)
         state = driver.fresh(self._epoch)
         self._mix = next((repr(stage.mix) for stage in driver.runtime.stages if isinstance(stage, MixPairs)), "")
@@ -122,7 +125,13 @@ class Writer:
             outputs: Logits, of shape (samples, classes), on any device. Their softmax is what is stored.
             probabilities: The outputs are probabilities already.
         """
-        outputs, seeds = torch.as_tensor(outputs).detach(), torch.as_tensor(seeds).tolist()
+        try:
+            outputs, seeds = torch.as_tensor(outputs).detach(), torch.as_tensor(seeds).tolist()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                "write takes the keys, then their seeds, then a tensor of logits (a transformers model's .logits), "
+                f"but got a {type(seeds).__name__} and a {type(outputs).__name__} after the keys: {error}"
+            ) from error
         if outputs.dim() != 2 or not len(keys) == len(seeds) == len(outputs) or outputs.shape[1] < self._k:
             raise UsageError(
                 f"Expected a key, a seed and at least k={self._k} classes for each sample, but got {len(keys)} keys, "
@@ -158,3 +167,15 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _refuse_late_decoding(stages: Sequence[PipelineStage]) -> None:
+    """A crop after `record` is in no checksum, and its seed moves with its place in the pipeline."""
+    recorded = False
+    for stage in stages:
+        if recorded and isinstance(stage, Decode):
+            raise UsageError(
+                f"{stage!r} follows record(), so a replay could not tell if its pixels are the teacher's. Make it "
+                "part of the augmentation: .record(sl.stages.Decode({'jpg': decoder}))."
+            )
+        recorded = recorded or any(isinstance(inner, RecordTeacher) for inner in walk([stage]))

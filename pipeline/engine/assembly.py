@@ -10,7 +10,7 @@ from shardline.stages.agree import EndTogether
 from shardline.stages.core.runtime import walk
 from shardline.stages.core.stage import PipelineStage, brief
 from shardline.stages.device import ToDevice
-from shardline.stages.epochs import WithLength
+from shardline.stages.epochs import Repeat, Slice, WithLength
 from shardline.stages.parallel import Parallel
 from shardline.stages.reading.ranks import SplitByRank
 from shardline.stages.reading.source import Directive, ResampleShards, ShuffleShards, Source, SplitByWorker
@@ -41,7 +41,7 @@ class Assembly:
         for at in range(1, len(rest)):
             if isinstance(rest[at], Shuffle) and getattr(rest[at - 1], "deferred", False):
                 rest[at - 1], rest[at] = rest[at], rest[at - 1]
-        directives = _directives(source, stages, shuffled=any(isinstance(stage, Shuffle) for stage in rest))
+        directives = _directives(source, stages, shuffled=_implies_shard_shuffle(rest))
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)
         self.bound = (source.directed(directives), *rest)
@@ -58,6 +58,12 @@ class Assembly:
     def with_settings(self, settings: list[Any]) -> tuple[PipelineStage, ...]:
         """The bound stages as they were when `settings` were saved."""
         return _restored(self.bound, iter(settings))
+
+
+def _implies_shard_shuffle(rest: Sequence[PipelineStage]) -> bool:
+    """A shuffle does, unless that would change which samples an earlier slice of the data keeps."""
+    kinds = [type(stage) for stage in rest if isinstance(stage, (Shuffle, Slice, Repeat))]
+    return Shuffle in kinds and kinds[0] is not Slice
 
 
 def _directives(source: Source, stages: Sequence[PipelineStage], shuffled: bool) -> tuple[Directive, ...]:

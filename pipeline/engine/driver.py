@@ -110,12 +110,14 @@ class Driver:
         if ours.worker[1] > 1:
             raise StateError(
                 "Under DataLoader workers, the middle of an epoch resumes only with the same world size, batch "
-                "size and on_error: a worker does not know where the others were. .parallel() has no such limit."
+                "size and on_error: a worker does not know where the others were. .parallel() has no such limit. "
+                "Between epochs, do not load the loader's state: call set_epoch."
             )
         segment = [[saved.layout, saved.settings, saved.steps]] * bool(saved.steps)
         return replace(ours, history=[*saved.history, *segment], countable=flow.countable)
 
     def _check_data(self, saved: State) -> None:
+        before = self.runtime.known
         if saved.stages == self._signatures():
             known: Any = {
                 self.runtime.number(read): source[0] for read, source in zip(reads(self.runtime), saved.sources)
@@ -123,7 +125,7 @@ class Driver:
             self.runtime.limit_knowledge(known)
             self._sources = None
         if found := differences(saved, self.fresh(saved.epoch), "in the state", "here"):
-            self.runtime.limit_knowledge({})
+            self.runtime.limit_knowledge(before)
             self._sources = None
             raise StateError(
                 f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
@@ -167,5 +169,5 @@ def _not_portable(saved: State, ours: State) -> str:
     return (
         f"{whose} The pipeline is not countable (no index, a filter, skipping or packing), so each rank must load "
         "its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
-        '{f"data{rank}": pipeline}.'
+        '{f"data{rank}": pipeline}. With Lightning or Accelerate, wrap it in sl.trainers.AllRanks.'
     )

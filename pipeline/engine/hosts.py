@@ -224,7 +224,8 @@ def _resume_lightning(progress: Progress, loop: Any, epoch: int) -> None:
         loop._load_combined_loader_states()
     elif loop.restarting or getattr(loop, "is_resuming", False):
         # With max_steps, it keeps the finished epoch's count of batches too, and would end this one after a step.
-        loop.epoch_loop.batch_progress.reset_on_run()
+        if not getattr(loop.epoch_loop, "restarted_on_train_batch_end", False):
+            loop.epoch_loop.batch_progress.reset_on_run()
     else:
         return
     progress.set_epoch(epoch)

@@ -17,16 +17,18 @@ from shardline.engine.assembly import Assembly
 from shardline.engine.consensus import compare_plans
 from shardline.engine.driver import Driver
 from shardline.engine.mailbox import Mailbox
-from shardline.engine.state import State
+from shardline.engine.state import State, reads
 from shardline.sources.errors import ShardlineError, StateError
 from shardline.sources.hashing import derive, digest
 from shardline.stages.core.context import Context
 from shardline.stages.core.flow import END, Flow, Position
 from shardline.stages.core.items import as_list
 from shardline.stages.core.past import Past
+from shardline.stages.core.runtime import Runtime
 from shardline.stages.core.watchdog import Busy
 from shardline.stages.planning.dealing import ENDLESS
 from shardline.stages.reading.ranks import distributed
+from shardline.stages.shuffle import Shuffle
 
 _POST_SECONDS = 0.5
 
@@ -70,6 +72,8 @@ class Progress:
         self._pid = 0
         self._driver: Driver | None = None
         self._latest: Pass | None = None
+        # The running passes that no set_epoch or loaded state has overruled. The state follows the last to deliver.
+        self._running: list[Pass] = []
         self._whole_passes = self._worker_passes = 0
         self._loaded_by = 0
         self._compared: set[str] = set()
@@ -82,7 +86,7 @@ class Progress:
             known = self._driver.runtime.known if self._driver else {}
             self._inherited = self._driver
             self._driver, self._pid, self._latest, self._posted = Driver(self.assembly), os.getpid(), None, 0
-            self._driver.runtime.known = known
+            self._driver.runtime.known, self._running = known, []
             weakref.finalize(self, self._driver.runtime.close)
         return self._driver
 
@@ -96,6 +100,7 @@ class Progress:
         self.mailbox.post_epoch(epoch, explicit=True)
         if self.loaded and self.loaded.epoch != epoch:
             self.loaded = None
+        self._running = [other for other in self._running if other.start.epoch == epoch]
         if self._latest and not (self._latest.running and self._latest.start.epoch == epoch):
             self._latest = None
 
@@ -103,7 +108,7 @@ class Progress:
         """Go on from `saved` in the next pass."""
         worker = _worker()
         self.loaded, self._latest = self.driver.adopt(saved, worker or (0, 1)), None
-        self._loaded_by = os.getpid()
+        self._loaded_by, self._running = os.getpid(), []
         if worker is None:
             self.mailbox.post_epoch(saved.epoch)
             self.mailbox.workers_ran = False
@@ -145,19 +150,19 @@ class Progress:
         return self._items(current)
 
     def _worker_start(self) -> State:
-        driver, info, mailbox = self.driver, get_worker_info(), self.mailbox
+        driver, info = self.driver, get_worker_info()
+        name = derive(info.seed - info.id if info else 0, self._worker_passes) >> 12
+        epoch, epoch_was_set = self.mailbox.epoch_of_pass(name)
         loaded, self.loaded = self.loaded, None
         if loaded and self._loaded_by != os.getpid():
-            if loaded.begun and loaded.epoch == mailbox.epoch:
+            if loaded.begun and loaded.epoch == epoch:
                 raise StateError(
                     "A state from the middle of an epoch was loaded, but a plain DataLoader's workers cannot go on "
                     "from it. Use torchdata's StatefulDataLoader, or .parallel() in place of the workers."
                 )
-        elif loaded and not (mailbox.epoch_was_set and loaded.epoch != mailbox.epoch):
+        elif loaded and not (epoch_was_set and loaded.epoch != epoch):
             return loaded
-        base_seed = info.seed - info.id if info else 0
-        salt = 0 if mailbox.epoch_was_set else derive(base_seed, self._worker_passes) >> 12
-        return driver.fresh(mailbox.epoch, _worker() or (0, 1), salt)
+        return driver.fresh(epoch, _worker() or (0, 1), 0 if epoch_was_set else name)
 
     def _items(self, current: Pass | None) -> Iterator[Any]:
         driver, in_worker = self.driver, current is not None
@@ -166,11 +171,12 @@ class Progress:
             current = Pass(self.next_start(driver))
         start, runtime, whole = current.start, driver.runtime, False
         self._latest = current
+        self._running.append(current)
         runtime.begin_pass()
         try:
             self.compare_with_other_ranks(start)
-            # Reading into the next epoch is a waste if there is none, so it waits until a second has begun.
-            ahead = self._whole_passes and not in_worker and not start.history
+            # Downloading the next epoch's start is a waste if there is none, so it waits until a second has begun.
+            ahead = (self._whole_passes or _shuffles_local_files(runtime)) and not in_worker and not start.history
             flow, context = current.bound = driver.bind(start, following=_next_epoch if ahead else None)
             _warn_if_uneven(flow, context)
             skips = sum(meter.skips for meter in runtime.meters)
@@ -181,11 +187,19 @@ class Progress:
         finally:
             whole = whole or current.passed + current.taken == (current.bound and current.bound[0].count)
             current.running, self._whole_passes = False, (self._whole_passes + 1) * whole
+            self._leave(current)
             runtime.end_pass(start.epoch + 1 if whole else None)
             self._post_counts()
         if not in_worker and self._latest is current:
             self._advance(current)
             self._latest = None
+
+    def _leave(self, ended: Pass) -> None:
+        """A peek from inside a loop hands the state back to that loop."""
+        self._running = [other for other in self._running if other is not ended]
+        for other in self._running:
+            if self._latest is ended and other.passed + other.taken > ended.passed + ended.taken:
+                self._latest = other
 
     def _last_step(self, flow: Flow) -> int | None:
         return flow.length if self.assembly.declared is None else self.assembly.declared
@@ -210,6 +224,8 @@ class Progress:
                 runtime.waited += given - asked
                 for current.taken, value in enumerate(values, 1):
                     yield value
+                    if self._latest is not current and current in self._running:
+                        self._latest = current
                 del values, value
                 asked = time.perf_counter()
                 runtime.consumed += asked - given
@@ -242,6 +258,13 @@ def _worker() -> tuple[int, int] | None:
 def _raising(error: Exception) -> Iterator[Any]:
     raise error
     yield
+
+
+def _shuffles_local_files(runtime: Runtime) -> bool:
+    return any(isinstance(stage, Shuffle) for stage in runtime.stages) and all(
+        (storage := read.storage(runtime)) is None or all(map(storage.is_local, runtime.catalog(read).names[:1]))
+        for read in reads(runtime)
+    )
 
 
 def _next_epoch(context: Context) -> Context:

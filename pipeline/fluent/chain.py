@@ -14,3 +14,7 @@ class Chain:
 
     def compose(self: Self, *stages: PipelineStage) -> Self:
         raise NotImplementedError
+
+    @property
+    def stages(self) -> tuple[PipelineStage, ...]:
+        raise NotImplementedError

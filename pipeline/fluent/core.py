@@ -77,7 +77,7 @@ class CoreMethods(Chain):
         255
         """
         between = None if fraction is None else (0.0, fraction)
-        return self.compose(stages.Subset(keep, drop, between, salt=f"fraction {seed}"))
+        return self.compose(stages.Subset(keep, drop, between, salt=self._salt(f"fraction {seed}")))
 
     def split(self: Self, validation: float, *, seed: int = 0) -> tuple[Self, Self]:
         """Two pipelines, (training, validation), the second with about this fraction of the keys.
@@ -98,8 +98,14 @@ class CoreMethods(Chain):
         return self._sides((number / of, (number + 1) / of), seed)
 
     def _sides(self: Self, between: tuple[float, float], seed: int) -> tuple[Self, Self]:
-        rest, held = (stages.Subset(between=between, outside=side, salt=f"split {seed}") for side in (True, False))
+        salt = self._salt(f"split {seed}")
+        rest, held = (stages.Subset(between=between, outside=side, salt=salt) for side in (True, False))
         return self.compose(rest), self.compose(held)
+
+    def _salt(self, name: str) -> str:
+        """A split of a split needs a hash of its own, or all its keys would fall on one side."""
+        earlier = [stage for stage in self.stages if isinstance(stage, stages.Subset) and stage.between]
+        return name + "+" * sum(stage.salt.rstrip("+") == name for stage in earlier)
 
     def shuffle(self: Self, size: int) -> Self:
         """Shuffle the source's blocks, and then each `size` items of every lane and DataLoader worker.
@@ -178,7 +184,10 @@ class CoreMethods(Chain):
         return self.compose(stages.ToTuple(fields, defaults, on_error=on_error))
 
     def slice(self: Self, start: int | None, stop: int | None = ..., step: int = 1) -> Self:  # type: ignore[assignment]
-        """Keep some of each rank's items, with the arguments of `itertools.islice`."""
+        """Keep some of each rank's items, with the arguments of `itertools.islice`.
+
+        A later `shuffle` does not change which. To hold out the same samples on any number of ranks, use `split`.
+        """
         given: Any = stop
         return self.compose(stages.Slice(0, start, step) if given is ... else stages.Slice(start or 0, stop, step))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import traceback
 import warnings
 from collections.abc import Callable
 from itertools import islice
@@ -198,7 +199,13 @@ def _under(parallel: Parallel, pipeline: Pipeline) -> Pipeline:
 def _through_loader(subject: Subject, pipeline: Pipeline, workers: int) -> list[Step]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        return subject.read(pipeline, DataLoader(pipeline, batch_size=None, num_workers=workers, collate_fn=_as_it_is))
+        items = DataLoader(pipeline, batch_size=None, num_workers=workers, collate_fn=_as_it_is)
+        try:
+            return subject.read(pipeline, items)
+        except Exception as error:
+            # The frames hold the loader's iterator in a cycle. The collector would take 5 s to end each worker.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
 
 def _as_it_is(item: Any) -> Any:

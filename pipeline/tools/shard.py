@@ -68,9 +68,11 @@ class Shard:
         return replace(self, options=replace(self.options, fields=fields))
 
 
-def find_shards(storage: Storage, urls: Urls, options: tar.TarOptions, index: IndexChoice) -> list[Shard]:
+def find_shards(
+    storage: Storage, urls: Urls, options: tar.TarOptions, index: IndexChoice, whole: bool = True
+) -> list[Shard]:
     """The shards that `sl.shards` would read."""
-    catalog = open_shards(storage, urls, options, index=index)
+    catalog = open_shards(storage, urls, options, index=index, whole=whole)
     counts = [None] * len(catalog.urls) if catalog.counts is None else catalog.counts.tolist()
     return [
         Shard(storage, url, options, found, found.entry.samples if found else count)

@@ -16,11 +16,10 @@ from shardline.sources.errors import ReadError, StaleIndexError, UsageError
 from shardline.sources.hashing import digest
 from shardline.sources.shards import manifest
 from shardline.sources.shards.background import concurrently
-from shardline.sources.shards.folders import group
+from shardline.sources.shards.folders import group, unfinished_jobs
 from shardline.sources.storage import Storage, Urls, join, redact
 from shardline.sources.tar.options import KeyRule
 from shardline.tools.findings import Finding, check_shard
-from shardline.tools.jobs.destination import JOB_PREFIX
 from shardline.tools.jobs.journal import Journal, fingerprint, scratch_folder, unseal, versions
 from shardline.tools.jobs.progress import Report
 from shardline.tools.jobs.runner import Runner
@@ -66,9 +65,9 @@ def verify(
     urls = list(urls) if isinstance(urls, Iterator) else urls
     with Storage(storage_options) as storage, Runner(workers, ray, progress) as runner:
         try:
-            shards = find_shards(storage, urls, options, index)
+            shards = find_shards(storage, urls, options, index, whole=False)
         except StaleIndexError as error:
-            shards = find_shards(storage, urls, options, False)
+            shards = find_shards(storage, urls, options, False, whole=False)
             findings.append(Finding("stale index", shards[0].name, None, str(error)))
         findings += _folder_findings(storage, shards)
         job = {
@@ -94,10 +93,9 @@ def _folder_findings(storage: Storage, shards: Sequence[Shard]) -> Iterator[Find
         if not folder.searchable:
             continue
         with suppress(ReadError, UsageError):  # it cannot be listed
-            for name in manifest.names_in(storage, folder.url):
-                if name.startswith(JOB_PREFIX):
-                    message = "A pack or reshard into this folder has not finished. Run it again."
-                    yield Finding("missing", redact(join(folder.url, name)), None, message)
+            for journal in unfinished_jobs(storage, folder, manifest.names_in(storage, folder.url)):
+                message = "A pack or reshard into this folder has not finished. Run it again."
+                yield Finding("missing", redact(journal), None, message)
         homes = {index.folder for part in folder.parts if (index := shards[part].index)}
         listed = {name for home in homes for name in manifest.load(storage, home) or ()}
         others = [join(folder.url, name) for name in sorted(listed - set(folder.names))]

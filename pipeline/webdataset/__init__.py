@@ -25,7 +25,7 @@ from shardline.webdataset.cache import (
     pipe_cleaner,
 )
 from shardline.webdataset.compat import FluidInterface, FluidWrapper, WebDataset, WebLoader
-from shardline.webdataset.extradatasets import MockDataset, repeatedly, with_epoch, with_length
+from shardline.webdataset.extradatasets import MockDataset, with_epoch, with_length
 from shardline.webdataset.filters import (
     Cached,
     LMDBCached,
@@ -74,8 +74,10 @@ from shardline.webdataset.shardlists import (
     split_by_worker,
 )
 from shardline.webdataset.tariterators import tarfile_samples, tarfile_to_samples
-from shardline.webdataset.utils import PipelineStage
+from shardline.webdataset.utils import PipelineStage, repeatedly
 from shardline.webdataset.writer import ShardWriter, TarWriter, numpy_dumps, torch_dumps
+
+__version__ = "0.2.86"  # the release that is followed where releases conflict
 
 __all__ = [
     "Cached",

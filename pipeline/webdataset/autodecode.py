@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import io
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -15,11 +15,14 @@ import torch
 from shardline.sources.codecs import decoder_for
 from shardline.sources.codecs.gzipped import Gzipped
 from shardline.sources.errors import DataError, UsageError
+from shardline.sources.extras import require
 from shardline.sources.image import pillow
 from shardline.sources.limits import Limits
 from shardline.sources.storage import redact
+from shardline.sources.video import _OPEN_OPTIONS
 from shardline.webdataset import tenbin
 from shardline.webdataset.gopen import secure
+from shardline.webdataset.utils import cbor
 
 FieldHandler = Callable[[str, Any], Any]
 _LIMITS = Limits()
@@ -29,7 +32,10 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-IMAGE_EXTENSIONS = _names("apng bmp dib gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp")
+IMAGE_EXTENSIONS = _names(
+    "apng blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico iim im j2c j2k jfif jp2 jpc jpe "
+    "jpeg jpf jpg jpx msp pbm pcd pcx pgm png pnm ppm psd pxr ras rgb rgba sgi tga tif tiff vda vst webp xbm xpm"
+)
 _AUDIO = _names("flac m4a mp3 ogg sox wav wma")
 _VIDEO = _names("avi h264 mjpeg mov mp4 mpg ogv webm wmv")
 
@@ -59,7 +65,9 @@ def _unsafe(extension: str, data: bytes) -> Any:
         return _codec(extension, pickles_allowed())(data)
     except (UsageError, DataError) as error:
         remedy = str(error).replace("pass allow_pickle=True to decode()", "set WDS_ALLOW_PICKLE=1")
-        raise type(error)(remedy) from error.__cause__
+        if remedy == str(error):
+            raise
+        raise UsageError(remedy) from error.__cause__  # a handler would skip every sample
 
 
 @lru_cache
@@ -73,7 +81,7 @@ def torch_loads(data: bytes) -> Any:
 
 
 def _cbor_loads(data: bytes) -> Any:
-    return importlib.import_module("cbor2").loads(data)
+    return cbor().loads(data)
 
 
 decoders: dict[str, Callable[[bytes], Any]] = {
@@ -88,6 +96,8 @@ decoders: dict[str, Callable[[bytes], Any]] = {
 }
 """The function for each extension that is decoded unasked. Add or replace entries as you like."""
 
+npy_loads, npz_loads, msgpack_loads, tenbin_loads = (decoders[name] for name in ("npy", "npz", "mp", "ten"))
+
 
 def basichandlers(key: str, data: bytes) -> Any:
     """Decode the extensions in `decoders`."""
@@ -101,7 +111,22 @@ def _if_ends_with(endings: tuple[str, ...], f: Callable[[bytes], Any], key: str,
 
 def handle_extension(extensions: str, f: Callable[[bytes], Any]) -> FieldHandler:
     """Decode with `f` the fields that end in one of the space-separated extensions, such as "jpg seg.png"."""
-    return partial(_if_ends_with, tuple("." + name.lstrip(".") for name in extensions.lower().split()), f)
+    return partial(_if_ends_with, tuple("." + name for name in extensions.lower().split()), f)
+
+
+def _image(data: bytes) -> Any:
+    """Shardline's usual formats, and then Pillow's others but EPS, which is a program."""
+    try:
+        return pillow.load(data, _LIMITS)[0]
+    except pillow.UnknownFormatError as unknown:
+        pil = require("PIL.Image", "image")
+        pil.init()
+        try:
+            image = pil.open(io.BytesIO(data), formats=[name for name in pil.ID if name not in ("EPS", "IPTC")])
+        except pil.UnidentifiedImageError:
+            raise unknown from None
+        pillow.check_size(image.width, image.height, _LIMITS)
+        return image
 
 
 class ImageHandler:
@@ -116,12 +141,12 @@ class ImageHandler:
         if _extension(key).lower() not in self.extensions:
             return None
         kind, element, mode = imagespecs[self.imagespec]
-        image = pillow.load(data, _LIMITS)[0].convert(mode.upper())
+        image = _image(data).convert(mode.upper())
         if kind == "pil":
             return image
         pixels = np.asarray(image)
-        if kind == "torch":
-            pixels = np.atleast_3d(pixels).transpose(2, 0, 1)
+        if kind == "torch" and pixels.ndim == 3:
+            pixels = pixels.transpose(2, 0, 1)
         pixels = pixels.copy() if element == "uint8" else pixels.astype(np.float32, order="C") / 255
         return torch.from_numpy(pixels) if kind == "torch" else pixels
 
@@ -130,13 +155,25 @@ imagehandler = ImageHandler
 
 
 def torch_audio(key: str, data: bytes) -> Any:
-    """Decode a sound as `sl.audio.waveform()` does: (samples, sample rate)."""
-    return _codec("wav")(data) if _extension(key) in _AUDIO else None
+    """Decode a sound to a float tensor of (channels, time) and its sample rate."""
+    if _extension(key) not in _AUDIO:
+        return None
+    samples, rate = _codec("wav")(data)
+    return torch.from_numpy(samples), rate
 
 
 def torch_video(key: str, data: bytes) -> Any:
-    """Decode a video as `sl.video.frames()` does."""
-    return _codec("mp4")(data) if _extension(key) in _VIDEO else None
+    """Decode a video to (frames, height, width, 3) of `uint8`, its sound as (channels, time), and their rates."""
+    if _extension(key) not in _VIDEO:
+        return None
+    frames, sound, av = torch.from_numpy(_codec("mp4")(data)), torch.empty(1, 0), require("av", "video")
+    with av.open(io.BytesIO(data), container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
+        rates = {"video_fps": float(file.streams.video[0].average_rate or 0)}
+        if file.streams.audio:
+            rates["audio_fps"], planar = file.streams.audio[0].rate, av.AudioResampler("fltp")
+            pieces = [piece.to_ndarray() for frame in file.decode(audio=0) for piece in planar.resample(frame)]
+            sound = torch.from_numpy(np.concatenate(pieces, axis=1)) if pieces else sound
+    return frames, sound, rates
 
 
 @dataclass
@@ -150,6 +187,10 @@ class Continue:
 def gzfilter(key: str, data: bytes) -> Continue | None:
     """Decompress a `.gz` field for the handlers that follow."""
     return Continue(key.removesuffix(".gz"), Gzipped()(data)) if key.endswith(".gz") else None
+
+
+default_pre_handlers: list[FieldHandler] = [gzfilter]
+default_post_handlers: list[FieldHandler] = [basichandlers]
 
 
 class DecodingError(DataError):
@@ -187,7 +228,8 @@ class Decoder:
         only: str | Iterable[str] | None = None,
         partial: bool = False,
     ) -> None:
-        self.handlers = [*([gzfilter] if pre is None else pre), *handlers, *([basichandlers] if post is None else post)]
+        pre, post = default_pre_handlers if pre is None else pre, default_post_handlers if post is None else post
+        self.handlers = [*pre, *handlers, *post]
         if not all(map(callable, self.handlers)):
             raise UsageError("decode takes image specs, such as 'pil', and functions of (name, bytes).")
         self.only = None if only is None else set(only.split() if isinstance(only, str) else only)
@@ -225,3 +267,6 @@ class Decoder:
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         return self.decode(sample)
+
+
+default_decoder = Decoder([])

@@ -1,4 +1,4 @@
-"""Datasets that repeat a sample, or give another dataset a length. The last three also work as stages."""
+"""Datasets that repeat a sample, or give another dataset a length. The last two also work as stages."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shardline.webdataset.utils import PipelineStage, passes
+from shardline.webdataset.utils import repeatedly as repeatedly
 
 
 class MockDataset(IterableDataset[Any]):
@@ -35,30 +36,11 @@ class _Wrapper(IterableDataset[Any], PipelineStage):
         return self.invoke(self.dataset)
 
 
-class repeatedly(_Wrapper):
-    """The source again and again, up to `nepochs` passes or `nbatches` items."""
-
-    def __init__(
-        self, source: Any, nepochs: int | None = None, nbatches: int | None = None, length: int | None = None
-    ) -> None:
-        super().__init__(source, length)
-        self.nepochs, self.nbatches = nepochs, nbatches
-
-    def invoke(self, dataset: Iterable[Any]) -> Iterator[Any]:
-        return islice(passes(dataset.__iter__, self.nepochs), self.nbatches)
-
-
 class with_epoch(_Wrapper):
-    """`length` items in each iteration, which goes on where the last one stopped."""
-
-    _rest: Iterator[Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_rest": None}
+    """`length` items in each iteration, from the start of the dataset, which is repeated if need be."""
 
     def invoke(self, dataset: Iterable[Any]) -> Iterator[Any]:
-        self._rest = self._rest or passes(dataset.__iter__)
-        return islice(self._rest, self.length)
+        return islice(passes(dataset.__iter__), self.length)
 
 
 class with_length(_Wrapper):

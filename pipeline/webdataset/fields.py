@@ -12,7 +12,6 @@ import torch
 
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.storage import redact
-from shardline.stages.samples import find_field
 
 Sample = dict[str, Any]
 Names = str | Sequence[str]
@@ -33,10 +32,9 @@ def _alternatives(names: Names) -> Sequence[str]:
 
 def getfirst(a: Sample, keys: Names, default: Any = None, missing_is_error: bool = True) -> Any:
     """The first of the fields `"jpg;png"` that the sample has."""
-    if isinstance(keys, str) and type(a) is dict and keys in a:
-        return a[keys]
-    if (name := find_field(a, ";".join(_alternatives(keys)))) is not None:
-        return a[name]
+    for name in _alternatives(keys):
+        if name in a:
+            return a[name]
     if missing_is_error:
         raise _fault(a, f"it has no field {keys!r}")
     return default
@@ -52,10 +50,13 @@ def transform_with(sample: Sequence[Any], transformers: Sequence[Callable[[Any],
 
 
 def as_tuple(specs: Sequence[Names], required: bool, refuse_none: bool, sample: Sample) -> tuple[Any, ...]:
-    values = tuple([getfirst(sample, names, None, required) for names in specs])
-    if refuse_none and any(value is None for value in values):
-        raise _fault(sample, f"one of {specs} is None. Pass none_is_error=False to allow that")
-    return values
+    values = []
+    for names in specs:
+        value = getfirst(sample, names, None, required)
+        if value is None and refuse_none:
+            raise _fault(sample, f"{names!r} is None. Pass none_is_error=False to allow that")
+        values.append(value)
+    return tuple(values)
 
 
 def renamed(names: Mapping[str, Names], keep: bool, sample: Sample) -> Sample:
@@ -93,7 +94,7 @@ def renamed_by_pattern(
             if unique and new in result:
                 raise _fault(sample, f"several fields would be named {new!r}")
             unused.discard(pattern)
-            result[new] = value
+            result.setdefault(new, value)
         elif keep:
             result[name] = value
     if must_match and unused:
@@ -101,16 +102,16 @@ def renamed_by_pattern(
     return result
 
 
-def decoded_by_pattern(rules: Sequence[tuple[str, Callable[[Any], Any]]], required: bool, sample: Sample) -> Sample:
-    """`rules` are (pattern, function of a file). Of those that match a field, the last wins."""
+def decoded_by_pattern(rules: Sequence[tuple[str, Any]], required: bool, sample: Sample) -> Sample:
+    """`rules` are (pattern, function of a file, or False to keep the bytes). The last that matches wins."""
     result = dict(sample)
     for name, data in sample.items():
         if name.startswith("__"):
             continue
         functions = [f for pattern, f in rules if fnmatchcase("." + name.lower(), pattern) or name == pattern]
-        if functions:
+        if functions and functions[-1] is not False:
             result[name] = functions[-1](BytesIO(data) if isinstance(data, bytes) else data)
-        elif required:
+        elif required and not functions:
             raise _fault(sample, f"no decoder matches {name!r}. Pass one, or must_decode=False")
     return result
 

@@ -40,6 +40,16 @@ def _each(data: Source, function: Function, handler: Handler = reraise_exception
             yield result
 
 
+def pipeline(source: Any, *args: Function) -> Any:
+    """Pass `source` through the stages."""
+    return functools.reduce(lambda items, stage: stage(items), args, source)
+
+
+def compose(*args: Function) -> Function:
+    """One stage that does what the given ones do in turn."""
+    return lambda source: pipeline(source, *args)
+
+
 def pick(buf: list[Any], rng: Any) -> Any:
     """Take a random element out of the list."""
     at = rng.randint(0, len(buf) - 1)
@@ -148,7 +158,11 @@ def _batched(
     if batchsize < 1:
         raise UsageError(f"A batch holds at least one sample, not {batchsize!r}.")
     source = iter(data)
-    while batch := list(islice(source, batchsize)):
+    ahead = list(islice(source, 1))
+    while ahead:
+        batch = [*ahead, *islice(source, batchsize - 1)]
+        # WebDataset takes the next sample before it gives a batch, and seeded orders depend on that.
+        ahead = list(islice(source, 1))
         if partial or len(batch) == batchsize:
             yield batch if collation_fn is None else collation_fn(batch)
 

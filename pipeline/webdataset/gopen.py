@@ -8,13 +8,14 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from shardline.sources.errors import ShardlineError, UsageError
-from shardline.sources.storage import Storage, redact
+from shardline.sources.storage import Cache, Storage, redact
 from shardline.sources.storage.urls import local_path, scheme
+from shardline.webdataset import utils
 
 _UPLOAD = "curl -fsSL -T - {}"
 # For each scheme that belongs to a program: the commands that read and write.
@@ -27,14 +28,14 @@ _COMMANDS = {
 
 def secure() -> bool:
     """Whether `WDS_SECURE` forbids commands, rewriting and pickles."""
-    return os.environ.get("WDS_SECURE", "0") not in ("", "0")
+    return utils.enforce_security or os.environ.get("WDS_SECURE", "0") not in ("", "0")
 
 
 class _Download(io.RawIOBase):
     """A stream that takes its storage's threads with it when it closes."""
 
-    def __init__(self, url: str) -> None:
-        self._storage = Storage()
+    def __init__(self, url: str, cache: Cache | None = None) -> None:
+        self._storage = Storage(cache=cache)
         self._stream = self._storage.open(url)
 
     def readable(self) -> bool:
@@ -74,6 +75,7 @@ class _Upload(io.RawIOBase):
 
 
 def _translated(url: str, writing: bool) -> str:
+    url = re.sub("^file:(?!//)", "", url)
     kind = scheme(url)
     if kind == "pipe" and url != "-" and secure():
         raise UsageError(f"WDS_SECURE is set, so {redact(url)} is not run.")
@@ -107,6 +109,11 @@ gopen_schemes: dict[str, Callable[..., Any]] = dict.fromkeys(
 gopen_file = gopen_pipe = gopen_curl = gopen_htgs = gopen_hf = gopen_gsutil = gopen_ais = _builtin
 
 
+def Pipe(command: str | Sequence[str], mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:
+    """A command's output or input as a file, for the functions in `gopen_schemes`. Failure always raises."""
+    return _builtin("pipe:" + (command if isinstance(command, str) else shlex.join(command)), mode[0] + "b", bufsize)
+
+
 def rewrite_url(url: str) -> str:
     """Apply the first rule of `GOPEN_REWRITE="pattern=replacement;..."` that matches the start of `url`."""
     rules = [rule.partition("=") for rule in os.environ.get("GOPEN_REWRITE", "").split(";") if rule]
@@ -138,6 +145,14 @@ def storage_url(url: str) -> str | None:
     return _translated(url, writing=False) if opener is _builtin else None
 
 
+def open_cached(url: str, cache: Cache) -> Any:
+    """Open a URL for reading, through the cache unless the user's own function opens it."""
+    if (place := storage_url(url)) is None:
+        return gopen(url)
+    announce(url)
+    return io.BufferedReader(_Download(place, cache))
+
+
 def gopen(url: str | os.PathLike[str], mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:
     """Open a path, a URL, a `pipe:` command or "-" as a binary file, in the mode "rb" or "wb"."""
     if mode not in ("rb", "wb"):
@@ -145,3 +160,8 @@ def gopen(url: str | os.PathLike[str], mode: str = "rb", bufsize: int = 8192, **
     url, opener = _resolved(url)
     announce(url)
     return opener(url, mode, bufsize, **kw)
+
+
+def reader(url: str, **kw: Any) -> Any:
+    """`gopen`, for reading."""
+    return gopen(url, "rb", **kw)

@@ -51,3 +51,20 @@ class RandomMix(IterableDataset[Any]):
                 if not self.longest:
                     return
                 del sources[at], weights[at]
+
+
+def round_robin_shortest(*sources: Iterator[Any]) -> Iterator[Any]:
+    """`RoundRobin`, over iterators."""
+    return iter(RoundRobin(sources))
+
+
+def round_robin_longest(*sources: Iterator[Any]) -> Iterator[Any]:
+    """`RoundRobin` with `longest`, over iterators."""
+    return iter(RoundRobin(sources, longest=True))
+
+
+def random_samples(
+    sources: Sequence[Iterator[Any]], probs: Sequence[float] | None = None, longest: bool = False
+) -> Iterator[Any]:
+    """`RandomMix`, over iterators."""
+    return iter(RandomMix(sources, probs, longest))

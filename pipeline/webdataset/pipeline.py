@@ -28,7 +28,7 @@ def _is_quiet(stage: Any) -> bool:
     if isinstance(stage, FilterFunction):
         own_generator = stage.f is filters._shuffle and len(stage.args) < 3 and stage.kw.get("rng") is None
         return own_generator or stage.f in (islice, shardlists.resampled_)
-    return type(stage) in _QUIET_TYPES or stage in _QUIET_FUNCTIONS
+    return type(stage) in _QUIET_TYPES or any(stage is function for function in _QUIET_FUNCTIONS)
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -73,6 +74,17 @@ def name_rule(select_files: Any, rename_files: Any, split: Any, name: str) -> An
     return split(name) if select_files is None or select_files(name) else None
 
 
+def _options(key: Any = None) -> tar.TarOptions:
+    return tar.TarOptions(key=key, end_marker=os.environ.get("WDS_END_MARKER") != "0")
+
+
+def _in_our_terms(error: Exception) -> Exception:
+    """The scanner's remedy names an argument that WebDataset's interface does not have."""
+    if "pass end_marker=False" in str(error):
+        error.args = (str(error).replace("pass end_marker=False", "set WDS_END_MARKER=0"),)
+    return error
+
+
 def members(file: Any, url: str) -> Iterator[tuple[str, bytes]]:
     """The names and contents in an open tar."""
     path = getattr(file, "name", None)
@@ -81,7 +93,11 @@ def members(file: Any, url: str) -> Iterator[tuple[str, bytes]]:
     else:
         storage = FileStorage(file)
     with storage:
-        yield from tar.members(storage, url, tar.TarOptions())
+        try:
+            yield from tar.members(storage, url, _options())
+        except DataError as error:
+            _in_our_terms(error)
+            raise
 
 
 class ShardReader:
@@ -89,7 +105,7 @@ class ShardReader:
 
     def __init__(self, handler: Handler, select_files: Any, rename_files: Any, cache: Cache | None = None) -> None:
         rule = partial(name_rule, select_files, rename_files, tar.split_name)
-        self._options = tar.TarOptions(key=rule if select_files or rename_files else None)
+        self._options = _options(rule if select_files or rename_files else None)
         self._handler, self._storage = handler, Storage(cache=cache)
         self._ahead: deque[tuple[str, Reading | None]] = deque()
 
@@ -103,7 +119,7 @@ class ShardReader:
                 for values in self._runs(url, reading):
                     if not isinstance(values, Exception):
                         yield from values
-                    elif not goes_on(self._handler, values):
+                    elif not goes_on(self._handler, _in_our_terms(values)):
                         return
 
     def _wants_more(self) -> bool:

@@ -20,6 +20,7 @@ from shardline.webdataset.currying import pipelinefilter
 from shardline.webdataset.utils import make_seed, pytorch_worker_info, pytorch_worker_seed
 
 Shard = dict[str, Any]
+_MOST_NESTING = 10  # of variables whose values name variables
 
 
 def _variable(match: re.Match[str]) -> str:
@@ -32,9 +33,12 @@ def expand_urls(urls: Any) -> list[str]:
     """Expand braces, "::" and `${NAME}` (the variable `WDS_NAME`) in a string. A list is taken as it is."""
     if not isinstance(urls, str | os.PathLike):
         return [os.fspath(url) for url in urls]
+    text = os.fspath(urls)
+    for _ in range(_MOST_NESTING):
+        text = re.sub(r"\$\{(\w+)\}", _variable, text)
     with Storage() as storage:
         # Every name ends in "", so none is asked whether it is a folder.
-        return storage.expand(re.sub(r"\$\{(\w+)\}", _variable, os.fspath(urls)), ("",))
+        return storage.expand(text, ("",))
 
 
 def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
@@ -81,6 +85,8 @@ class SimpleShardList(IterableDataset[Shard]):
 
     def __init__(self, urls: Any, seed: int | bool | None = None) -> None:
         self.urls = expand_urls(urls)
+        if not self.urls:
+            raise UsageError("The list of shards is empty. Did a glob match nothing?")
         self.seed = random.Random().getrandbits(32) if seed is True else seed
 
     def __len__(self) -> int:
@@ -122,6 +128,7 @@ class ResampledShards(IterableDataset[Shard]):
 
 
 ResampledShardList = ResampledShards
+expand_source = expand_urls
 
 
 def _expanded(text: str) -> str:

@@ -15,6 +15,7 @@ from shardline.webdataset.handlers import Handler, goes_on, reraise_exception
 
 Item = dict[str, Any]
 _META = r"__[^/]*__($|/)"
+_MACOS = re.compile(r"(^|/)\.(_[^/]*|DS_Store)$")  # one of these between two members would split their sample
 
 
 def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
@@ -42,7 +43,7 @@ def url_opener(data: Iterable[Item], handler: Handler = reraise_exception, **kw:
 
 def _members(file: Any, url: str, skip_meta: str | None, select_files: Any, rename_files: Any) -> Iterator[Item]:
     for name, data in reading.members(file, url):
-        if skip_meta and re.match(skip_meta, name):
+        if (skip_meta and re.match(skip_meta, name)) or _MACOS.search(name):
             continue
         if (chosen := reading.name_rule(select_files, rename_files, str, name)) is not None:
             yield {"fname": chosen, "data": data}
@@ -95,12 +96,14 @@ def group_by_keys(
     sample: Item = {}
     for member in data:
         key, field = keys(member["fname"]) if member else (None, None)
-        if key is None:
+        if member and key is None:
             continue
         if (key, member.get("__url__")) != (sample.get("__key__"), sample.get("__url__")):
             if valid_sample(sample):
                 yield sample
-            sample = {"__key__": key, "__url__": member.get("__url__")}
+            sample = {"__key__": key, "__url__": member.get("__url__")} if member else {}
+        if not member:  # the end of a shard
+            continue
         field = field.lower() if lcase else field
         if field in sample:
             error = FieldError(f"{redact(str(sample['__url__']))}: sample {key!r} has the field {field!r} twice.")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from shardline.stages.reading.ranks import SplitByRank
+
+enforce_security = False
+"""Setting it has the effect of `WDS_SECURE=1`."""
 
 
 class PipelineStage:
@@ -22,6 +26,11 @@ class PipelineStage:
 def identity(x: Any) -> Any:
     """Return the argument."""
     return x
+
+
+def cbor() -> Any:
+    """The package that WebDataset uses for `.cbor` fields, or else its successor."""
+    return importlib.import_module("cbor" if importlib.util.find_spec("cbor") else "cbor2")
 
 
 def make_seed(*args: Any) -> int:
@@ -53,3 +62,23 @@ def passes(one_pass: Callable[[], Iterable[Any]], most: int | None = None) -> It
         except StopIteration:
             return
         yield from items
+
+
+def guess_batchsize(batch: Any) -> int:
+    """The length of a batch's first column."""
+    return len(batch[0])
+
+
+def repeatedly(
+    source: Iterable[Any],
+    nepochs: int | None = None,
+    nbatches: int | None = None,
+    nsamples: int | None = None,
+    batchsize: Callable[[Any], int] = guess_batchsize,
+) -> Iterator[Any]:
+    """The source again and again, until `nepochs` passes, `nbatches` items or `nsamples` samples are reached."""
+    samples = 0
+    for batch in islice(passes(source.__iter__, nepochs), nbatches):
+        yield batch
+        if nsamples is not None and (samples := samples + batchsize(batch)) >= nsamples:
+            return

@@ -6,7 +6,7 @@ import importlib
 import io
 import os
 import tarfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from shardline.sources import compression
 from shardline.sources.codecs import encode
+from shardline.sources.codecs.gzipped import compress
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 from shardline.sources.image.encoding import encode_image
@@ -23,6 +24,7 @@ from shardline.sources.storage import Storage, redact
 from shardline.sources.storage.pending import exists_error
 from shardline.webdataset import tenbin
 from shardline.webdataset.gopen import gopen
+from shardline.webdataset.utils import cbor
 
 Sample = dict[str, Any]
 _COMPRESSIONS = {True: "gzip", "gz": "gzip", "bz2": "bzip2", "xz": "xz"}
@@ -34,7 +36,7 @@ def imageencoder(image: Any, format: str = "PNG") -> bytes:
         if not (image.min() > -0.001 and image.max() < 1.001):
             raise UsageError(f"An image of floats lies in 0 to 1, not in {image.min()} to {image.max()}.")
         image = (image.clip(0, 1) * 255.0).astype(np.uint8)
-    if format.lower() not in ("jpg", "jpeg"):
+    if format.lower() not in ("jpg", "jpeg", "img", "image"):
         return encode_image(image, format)
     picture = require("PIL.Image", "image").fromarray(image) if isinstance(image, np.ndarray) else image
     picture.save(file := io.BytesIO(), "JPEG", quality=100)
@@ -54,13 +56,18 @@ def numpy_dumps(data: Any) -> bytes:
 
 default_handlers: dict[str, Callable[[Any], bytes]] = {
     **{name: partial(imageencoder, format=name) for name in ("jpg", "jpeg", "png", "pbm", "pgm", "ppm", "tif", "tiff")},
-    **dict.fromkeys(("img", "image"), partial(imageencoder, format="ppm")),
+    **dict.fromkeys(("img", "image"), partial(imageencoder, format="jpg")),
     **dict.fromkeys(("ten", "tenbin", "tb"), lambda x: tenbin.encode_buffer(x if isinstance(x, list) else [x])),
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), lambda x: str(x).encode()),
     "pth": torch_dumps,
-    "cbor": lambda value: importlib.import_module("cbor2").dumps(value),
+    "cbor": lambda value: cbor().dumps(value),
 }
 """The encoders that take the place of shardline's own. Add or replace entries as you like."""
+
+
+def add_handlers(d: dict[str, Any], keys: str | Iterable[str], value: Callable[[Any], bytes]) -> None:
+    """Make `value` the encoder of each of the extensions, which a string separates by spaces."""
+    d.update(dict.fromkeys(keys.split() if isinstance(keys, str) else keys, value))
 
 
 def _encoded(handlers: Mapping[str, Any], name: str, value: Any) -> Any:
@@ -69,7 +76,8 @@ def _encoded(handlers: Mapping[str, Any], name: str, value: Any) -> Any:
         value = value.encode()
     elif not isinstance(value, bytes) and (handler := handlers.get(plain.rpartition(".")[2].lower())):
         value = handler(value)
-    return encode(name, value)
+    data = encode(plain, value)
+    return data if plain == name else compress(data)
 
 
 def encode_based_on_extension(sample: Sample, handlers: Mapping[str, Any]) -> Sample:
@@ -107,7 +115,7 @@ class TarWriter:
         encoder: Any = True,
         keep_meta: bool = False,
         mtime: float | None = None,
-        format: int | None = None,
+        format: int | str | None = None,
     ) -> None:
         self.encoder, self.keep_meta = make_encoder(encoder), keep_meta
         self._owned = isinstance(fileobj, str | os.PathLike)
@@ -117,7 +125,8 @@ class TarWriter:
         self._compressor = compression.compressor(kind) if kind else None
         given = {"uname": user, "gname": group, "mode": mode, "mtime": mtime}
         self._attributes = {name: value for name, value in given.items() if value is not None}
-        self._format, self._last_key, self._closed = format, "", False
+        self._format = getattr(tarfile, format) if isinstance(format, str) else format
+        self._last_key, self._closed = "", False
         self.stream = gopen(fileobj, "wb") if self._owned else fileobj
         if self._owned and os.path.isfile(fileobj):  # an index of the file that was here would now mislead
             with Storage() as storage:

@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardline.sources.catalog import Catalog
 from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import Decompressed
+from shardline.sources.errors import ShardlineWarning
 from shardline.sources.formats.files import File, describe_files
 from shardline.sources.storage import Storage
 
 # Small enough for a run's objects to be still in the processor's cache when they are used.
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 17
 _OVERSHOOT = 1 << 14
 
 
 class ScannedCatalog(Catalog):
-    """A catalog of files whose samples are found by reading them in order."""
+    """A catalog of files whose samples are found by reading them in order.
+
+    Attributes:
+        direct: Whether all files are local and plain, so that a read waits for no network or decompressor.
+    """
+
+    sharing_remedy = "split the files into more"
 
     def __init__(self, storage: Storage, files: Sequence[File], facts: dict[str, Any]) -> None:
         self._storage, self._files, self._facts = storage, files, facts
         self.names = [file.name for file in files]
         self.resumable = all(storage.seekable(file.url) for file in files)
+        self.direct = all(file.plain and storage.is_local(file.url) for file in files)
         if all(file.size is not None for file in files):
             self.nbytes = sum(file.size or 0 for file in files)
+        if empty := [file.name for file in files if file.size == 0]:
+            message = f"Empty files: {len(empty)} of {len(files)}, such as {empty[0]}. Did an export or a copy fail?"
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
 
     def describe(self) -> dict[str, Any]:
         return {**self._facts, **describe_files(self._files), "parts": len(self.names)}
@@ -50,10 +62,16 @@ class Content:
         self._stop = size if length is None else min(size, self._position + length)
         self._stream = self._storage.open(self._file.url, self._position, max(self._position, self._stop))
 
+    def _piece(self) -> bytes | memoryview:
+        # A stream's own buffer is large, and would be made anew for each small part.
+        wanted = min(CHUNK_BYTES, max(self._stop - self._position, 1)) if self._file.plain else 0
+        piece: bytes | memoryview = self._stream.read(wanted) if wanted else self._stream.piece()
+        return piece
+
     def __iter__(self) -> Iterator[bytes]:
         more = _OVERSHOOT
         while True:
-            while piece := self._stream.piece():
+            while piece := self._piece():
                 if self._file.plain:
                     self._file.check_size(self._stream.size)
                 self._position += len(piece)

@@ -120,6 +120,8 @@ class _LinesCatalog(ScannedCatalog):
             else:
                 self._parts += [_Part(file, charset, at, at + step) for at in range(0, file.size, step)]
         self.names = [part.file.name for part in self._parts]
+        if all(part.charset for part in self._parts):
+            self.sharing_remedy = ""  # A part is a small piece of the data.
         self._counted: dict[str, dict[int, int]] = {}  # by URL and offset, the lines before that offset
 
     def scan(self, part: int, cursor: int) -> Reading:
@@ -154,9 +156,7 @@ class _LinesCatalog(ScannedCatalog):
                     yield run
             passed += len(batch.edges) - 1
             # The unfinished line is the next part's, or is an earlier one's and covers all of this part.
-            if batch.stop >= stop or (
-                batch.stop < start and batch.stop + batch.unfinished > stop + charset.unit
-            ):
+            if batch.stop >= stop or (batch.stop < start and batch.stop + batch.unfinished > stop + charset.unit):
                 return
 
     def _bounded(self, batches: Iterator[Lines], part: _Part) -> Iterator[Lines]:

@@ -21,8 +21,9 @@ from shardline.sources.storage import Storage, Urls
 
 _SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _KINDS = {b"PAR1": ParquetFile, FILE_MAGIC: ArrowFile, STREAM_MAGIC: ArrowStream}
-# A row as Python objects takes several times the room that it does in columns.
-_ROW_RUN_BYTES, _BATCH_RUN_BYTES = 1 << 18, 1 << 22
+# A row as Python objects takes several times the room that it does in columns. Columns are read fastest
+# a whole row group at a time.
+_ROW_RUN_BYTES, _BATCH_RUN_BYTES = 1 << 18, 1 << 25
 _KEPT_FOOTER_BYTES = 16 << 20
 
 

@@ -31,7 +31,15 @@ from shardline.sources.shards.shard import Index, IndexedShard
 from shardline.sources.shards.sidecar import COMPRESSED
 from shardline.sources.storage import Storage, redact
 
-_MIN_BLOCKS = 512  # a small dataset gets smaller blocks, so that it still shuffles and divides well
+
+def _block(samples: int, nbytes: int, most_bytes: int) -> int:
+    """The samples in a block. These constants fix the order.
+
+    A small dataset is cut into 512 blocks, so that it still shuffles well, unless they would be too small to be
+    worth a read: then into blocks of 512 kB, but at least 16.
+    """
+    size = min(most_bytes, max(nbytes // 512, min(512 << 10, nbytes // 16)))
+    return max(size * samples // max(nbytes, 1), 1)
 
 
 class ShardCatalog(Catalog):
@@ -62,8 +70,7 @@ class ShardCatalog(Catalog):
             self.counts = np.array([entry.samples for entry in entries], np.int64)
             self.nbytes = sum(entry.size for entry in entries)
             if block_bytes and not any(entry.flags & COMPRESSED for entry in entries):
-                samples = int(self.counts.sum())
-                self.block = max(1, min(block_bytes * samples // max(1, self.nbytes), samples // _MIN_BLOCKS))
+                self.block = _block(int(self.counts.sum()), self.nbytes, block_bytes)
         elif claims is not None:
             self.counts = np.array([claim.samples for claim in claims], np.int64)
         if self.counts is not None and not self.counts.any():  # no reading will ever check these

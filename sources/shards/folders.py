@@ -1,14 +1,15 @@
-"""Group shards by folder, and find the folder that holds their index."""
+"""Group shards by folder, and find what lies beside them: their index, and journals of unfinished jobs."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from shardline.sources.hashing import digest
-from shardline.sources.storage import basename, join, redact, sibling
+from shardline.sources.storage import Storage, basename, join, redact, sibling
 from shardline.sources.storage.urls import is_command, local_path, scheme, split_query
 
 SUFFIXES = (
@@ -23,6 +24,9 @@ SUFFIXES = (
     ".tar.bz2",
     ".tbz2",
 )
+
+JOB_FILE = "job.json"  # in a journal, from its beginning to its end
+_JOURNAL = ".shardline-job"
 
 # These sign one object's path, so the same query on another name is refused.
 _SIGNED = re.compile(r"[?&](?:(?:x-[a-z]+-|q-)?signature=|sr=b(?:&|$))", re.IGNORECASE)
@@ -90,3 +94,30 @@ def index_folder(folder: str, root: str | os.PathLike[str] | None) -> str:
     if root is None:
         return folder
     return join(os.fspath(root), f"{label(folder)}-{digest(_identity(folder))[:8]}/")
+
+
+def dataset_prefix(unnumbered: str) -> str:
+    """What tells a dataset's files from others in its folder, given a shard's name without its number."""
+    stem = re.sub(r"\.t\w+(\.\w+)?$", "", unnumbered)
+    return "" if stem in ("shard-", "") else stem.rstrip("-_") + "-"
+
+
+def journal_name(prefix: str) -> str:
+    """The subfolder that exists while `pack` or `reshard` writes the dataset with this prefix."""
+    return f"{_JOURNAL}-{prefix}".rstrip("-")
+
+
+def unfinished_jobs(storage: Storage, folder: Folder, listing: Iterable[str]) -> list[str]:
+    """The journals in the folder's listing whose jobs were writing its shards. Other datasets' do not count."""
+    journals = {name for name in listing if name.startswith(_JOURNAL)}
+    if journals:
+        journals &= {journal_name(dataset_prefix(rest)) for name in folder.names for rest in _unnumbered(name)}
+    urls = [join(folder.url, name) for name in sorted(journals)]
+    return [url for url in urls if storage.exists(join(url, JOB_FILE))]  # some storages keep an emptied folder
+
+
+def _unnumbered(name: str) -> Iterator[str]:
+    """`name` without each stretch of digits that may be the shard's number."""
+    for digits in re.finditer("[0-9]+", name):
+        for start, stop in combinations(range(digits.start(), digits.end() + 1), 2):
+            yield name[:start] + name[stop:]

@@ -148,20 +148,18 @@ def _fitting(storage: Storage, url: str, options: tar.TarOptions, home: str, che
         entry = manifest.load_entry(storage, home, basename(url))
         if (
             entry is None
+            or not entry.samples  # with no sample to check, reading the shard costs as little
             or (checksums and not entry.flags & CHECKSUMS)
             or storage.stat(url).size != entry.size
         ):
             return None
-        if entry.samples:
-            shard = IndexedShard(
-                storage, url, replace(options, fields=frozenset()), home, entry, PageCache(storage)
-            )
-            table = shard.table(0, entry.samples)
-            for kind in (KEYS, MEMBERS):
-                table.load(kind, 0, entry.samples)
-            if not entry.flags & COMPRESSED:
-                with closing(RangeRequest(shard, np.unique([0, entry.samples - 1]))) as request:
-                    return None if any(run.damaged for run in request.runs()) else entry
+        shard = IndexedShard(storage, url, replace(options, fields=frozenset()), home, entry, PageCache(storage))
+        table = shard.table(0, entry.samples)
+        for kind in (KEYS, MEMBERS):
+            table.load(kind, 0, entry.samples)
+        if not entry.flags & COMPRESSED:
+            with closing(RangeRequest(shard, np.unique([0, entry.samples - 1]))) as request:
+                return None if any(run.damaged for run in request.runs()) else entry
         return entry
     except StaleIndexError:
         return None

@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Iterable
 
 from shardline.sources.catalog import Known
-from shardline.sources.errors import NotFoundError, ReadError, ShardlineWarning, StateError, UsageError
+from shardline.sources.errors import DataError, NotFoundError, ReadError, ShardlineWarning, StateError, UsageError
 from shardline.sources.shards import foreign, manifest
 from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.catalog import ShardCatalog
-from shardline.sources.shards.folders import SUFFIXES, Folder, group, index_folder, label
+from shardline.sources.shards.folders import SUFFIXES, Folder, group, index_folder, label, unfinished_jobs
 from shardline.sources.shards.foreign import Count, Counts
 from shardline.sources.shards.shard import Index
 from shardline.sources.shards.sidecar import HEADER_BYTES, UNINDEXED, Entry
@@ -33,6 +33,7 @@ def open_shards(
     counts: Counts | None = None,
     known: Known | None = None,
     block_bytes: int = 2_000_000,
+    whole: bool = True,
 ) -> ShardCatalog:
     """List the shards and look for their index or counts. No shard is read.
 
@@ -45,6 +46,7 @@ def open_shards(
             counts, or "dali", "img2dataset" or "energon" for that tool's file beside each shard.
         known: Use no more than this, as a checkpoint did. `StateError` if less is known now.
         block_bytes: About how much of a shard is read at a time, where offsets are known.
+        whole: Whether to object if a folder that was listed shows that shards are lacking.
     """
     if isinstance(block_bytes, bool) or not isinstance(block_bytes, int) or block_bytes < 1:
         raise UsageError(f"block_bytes is a positive whole number, not {block_bytes!r}.")
@@ -53,12 +55,16 @@ def open_shards(
     finder = _Finder(storage, index)
     shards = finder.expand(urls)
     folders = group(shards)
+    if whole:
+        finder.refuse_unfinished(folders)
     indexes: list[Index | None] = [None] * len(shards)
     claims = None
     if known != "nothing":
         claims = None if counts is None else foreign.given_counts(storage, folders, counts)
         if index is not False:
             claims = finder.search(folders, indexes, claims)
+    if whole:
+        finder.warn_of_vanished()
     for url, found, claim in zip(shards, indexes, claims or ()):
         if found is not None and found.entry.samples != claim.samples:
             raise foreign.wrong_count(redact(url), claim, f"{found.entry.samples:,} by its index")
@@ -66,9 +72,7 @@ def open_shards(
     for folder in folders:
         for part, name in zip(folder.parts, folder.names):
             names[part] = name
-    catalog = ShardCatalog(
-        storage, shards, names, options, indexes, claims, None if known == "counts" else block_bytes
-    )
+    catalog = ShardCatalog(storage, shards, names, options, indexes, claims, None if known == "counts" else block_bytes)
     if known is not None and _LEVELS.index(catalog.known) < _LEVELS.index(known):
         raise StateError(
             f"The checkpoint was made when the shards' {known} were known, and now they are not, so the "
@@ -88,11 +92,15 @@ class _Finder:
         self._storage, self._wanted = storage, index is not False
         self._root = None if isinstance(index, bool) else os.fspath(index)
         self._manifests: dict[str, tuple[str, dict[str, Entry] | None]] = {}
+        self._listings: dict[str, set[str]] = {}
+
+    def _expand(self, urls: Urls) -> list[str]:
+        return self._storage.expand(urls, SUFFIXES, self._listings)
 
     def expand(self, urls: Urls) -> list[str]:
         """Like `Storage.expand`, but a folder that cannot be listed is read from its manifest."""
         if isinstance(urls, set | frozenset | bytes) or not isinstance(urls, Iterable):
-            return self._storage.expand(urls, SUFFIXES)
+            return self._expand(urls)
         items = [urls] if isinstance(urls, str) else list(urls)
         if items and all(isinstance(item, str) and re.match("https?://", item) for item in items):
             items = [url for item in items for url in re.split("::(?=https?://)", str(item))]
@@ -103,9 +111,31 @@ class _Finder:
             if listed is None:
                 plain.append(item)
             else:
-                shards += (self._storage.expand(plain, SUFFIXES) if plain else []) + listed
+                shards += (self._expand(plain) if plain else []) + listed
                 plain = []
-        return shards + self._storage.expand(plain, SUFFIXES) if plain or not shards else shards
+        return shards + self._expand(plain) if plain or not shards else shards
+
+    def refuse_unfinished(self, folders: list[Folder]) -> None:
+        """A listing shows only the shards that a job has finished. Shards that were named need no check."""
+        for folder in folders:
+            for journal in unfinished_jobs(self._storage, folder, self._listings.get(folder.url, ())):
+                raise DataError(
+                    f"A pack or reshard into {redact(folder.url)} has not finished, so shards may be lacking. Wait "
+                    "for it, or if it was killed, run the same command again. To use the shards as they are, name "
+                    f"them with braces, or delete {redact(journal)}."
+                )
+
+    def warn_of_vanished(self) -> None:
+        """Compare the listings and manifests that were read anyway. A shard may have been deleted on purpose."""
+        for folder, listing in self._listings.items():
+            entries = self._manifests.get(folder, ("", None))[1]
+            if gone := [name for name in entries or () if name not in listing]:
+                warnings.warn(
+                    f"{redact(folder)} lacks {len(gone):,} of the shards in its manifest, such as {gone[0]}. Only "
+                    "the others are read. Complete the copy, or if this is intended, run `shardline index URLS`.",
+                    ShardlineWarning,
+                    stacklevel=2,
+                )
 
     def _listed(self, url: str, guess: bool) -> list[str] | None:
         if url.endswith(SUFFIXES) or not self._wanted or scheme(url) not in WEB:
@@ -181,10 +211,7 @@ class _Finder:
                 return None
         if claims or not found:
             return claims
-        return [
-            Count(index.entry.samples, "Its index") if index else found[part]
-            for part, index in enumerate(indexes)
-        ]
+        return [Count(index.entry.samples, "Its index") if index else found[part] for part, index in enumerate(indexes)]
 
     def _search(self, folder: Folder, indexes: list[Index | None], count: bool) -> list[Count] | None:
         """Fill in one folder's indexes. If some are lacking, return the foreign counts of its shards."""
@@ -201,9 +228,7 @@ class _Finder:
             return None
         probes = [(manifest.sidecar_url(home, lacking[0][1]), HEADER_BYTES)]
         probes += foreign.probes(folder) if count and self._root is None else []
-        sidecar, *answers = concurrently(
-            lambda probe: manifest.read_if_present(self._storage, *probe), probes
-        )
+        sidecar, *answers = concurrently(lambda probe: manifest.read_if_present(self._storage, *probe), probes)
         if sidecar is not None:
             loaded = concurrently(lambda shard: manifest.load_entry(self._storage, home, shard[1]), lacking)
             for (part, _), entry in zip(lacking, loaded):
@@ -216,9 +241,7 @@ class _Finder:
 
 
 def _warn_of_partial_index(folder: Folder, lacking: list[str], counted: bool) -> None:
-    loss = (
-        "blocks are not shuffled across shards" if counted else "there is no len() and ranks may end unevenly"
-    )
+    loss = "blocks are not shuffled across shards" if counted else "there is no len() and ranks may end unevenly"
     warnings.warn(
         f"Only part of this dataset is indexed: {lacking[0]} in {redact(folder.url) or 'a command'} is not. "
         f"Every shard is read, but {loss}. Run `shardline index URLS`, or pass index=False.",

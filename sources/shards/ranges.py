@@ -18,13 +18,15 @@ from shardline.sources.shards import trimming
 from shardline.sources.shards.pages import Table, page_numbers
 from shardline.sources.shards.shard import IndexedShard, choose
 from shardline.sources.shards.sidecar import CHECKSUMS, KEYS, MEMBERS, OFFSETS
-from shardline.sources.storage import redact
+from shardline.sources.storage import ByteStream, redact
+from shardline.sources.tar.archive import is_header
 
 # Reading through a gap of up to so many bytes costs less than another request.
 _LOCAL_GAP, _REMOTE_GAP = 32 << 10, 96 << 10
 _FAR_ROWS = 512  # rows further apart than this do not share a request for pages
 _OPEN_SPANS = 32
 _WITNESSES = 8
+_END_MARKER = 1024
 
 
 class _Span(NamedTuple):
@@ -67,6 +69,7 @@ class RangeRequest:
         self._lock = threading.Lock()  # never held during a request, so that close() does not wait
         self._waiting: deque[_Span] | None = None
         self._open: deque[tuple[_Span, Reading]] = deque()
+        self._padding: ByteStream | None = None
 
     def is_ready(self) -> bool:
         """Whether `start` would find its pages in the cache, and so not wait."""
@@ -84,15 +87,32 @@ class RangeRequest:
                 if self._waiting is None:
                     self._waiting = spans
                     self._open_more()
+                    if spans or self._open:
+                        self._open_padding(spans[-1] if spans else self._open[-1][0])
+
+    def _open_padding(self, last: _Span) -> None:
+        """`tar --append` can fit members into the padding at a shard's end, which leaves its size as it was."""
+        shard = self._shard
+        if last.stop == shard.entry.samples and shard.entry.size > (end := last.table.offset(last.stop)) + _END_MARKER:
+            self._padding = shard.storage.open(shard.url, end, end + 512)
+
+    def _check_padding(self) -> None:
+        if self._padding is not None:
+            with self._padding as stream:
+                if is_header(stream.readall()):
+                    raise self._shard.stale("members were added after its last sample")
 
     def close(self) -> None:
         with self._lock:
             self._waiting = deque()
+            if self._padding is not None:
+                self._padding.close()
             while self._open:
                 self._open.popleft()[1].close()
 
     def runs(self) -> Iterator[Run]:
         self.start()
+        self._check_padding()
         while True:
             with self._lock:
                 self._open_more()

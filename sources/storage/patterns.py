@@ -28,6 +28,7 @@ _COMPANIONS = (
 _WRAPPERS = {"simplecache", "filecache", "blockcache", "cached"}
 _CONTAINERS = {"zip", "tar", "libarchive", "dir", "reference"}
 _RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?|([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?")
+_NEXT_URL = re.compile(rf"\s*(?:[\w+.-]+://|pipe:|(?:-|{'|'.join(_WRAPPERS)})$|[^=&]*\.t(?:ar|gz)\b[^=&]*$)")
 _FEW = 64  # up to so many remote names without an extension are each asked whether they are a folder
 
 
@@ -74,10 +75,13 @@ def _patterns(urls: Urls, limits: Limits) -> Iterator[list[str]]:
 
 
 def _split_list(text: str) -> list[str]:
-    """Split at "::", but not inside an IPv6 address or one of fsspec's chains."""
+    """Split at "::", but not inside an IPv6 address, a web URL's query or one of fsspec's chains."""
     urls: list[str] = []
     chained = False
     for part in re.split(r"::(?![0-9A-Fa-f:.]*\])", text) if "::" in text else [text]:
+        if urls and _in_query(urls[-1]) and not _NEXT_URL.match(part):
+            urls[-1] += "::" + part
+            continue
         if not part.strip():
             raise UsageError(f"{redact(text)!r} holds an empty URL. Is a variable unset?")
         if chained:
@@ -89,7 +93,13 @@ def _split_list(text: str) -> list[str]:
     return [_with_protocol(url) for url in urls] if "::" in text else urls
 
 
+def _in_query(url: str) -> bool:
+    return scheme(url) in WEB and "?" in url
+
+
 def _with_protocol(url: str) -> str:
+    if _in_query(url):
+        return url
     head, link, last = url.rpartition("::")
     return f"{head}::file://{last}" if link and "://" not in last and "]" not in last else url
 

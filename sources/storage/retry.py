@@ -64,7 +64,7 @@ class Retries:
         elif failure.transient:
             asked = f" The server asks for a pause of {failure.wait:.0f} s." if failure.wait else ""
             text += (
-                f"{asked} Gave up after {self._attempts} attempts. "
+                f"{asked} Gave up after {self._attempts} attempt{'s' * (self._attempts != 1)}. "
                 f"To wait longer than {self._deadline:g} s, pass transport=sl.Transport(deadline=...)."
             )
         error = (NotFoundError if failure.status == 404 else ReadError)(text)

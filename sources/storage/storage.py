@@ -151,12 +151,22 @@ class Storage:
             pool.users.add(live)
         return live
 
-    def expand(self, urls: patterns.Urls, suffixes: tuple[str, ...]) -> list[str]:
+    def expand(
+        self, urls: patterns.Urls, suffixes: tuple[str, ...], listings: dict[str, set[str]] | None = None
+    ) -> list[str]:
         """The URLs named by braces, globs, lists, "::" and folders (their files with these suffixes).
 
         Lists and braces keep their order; globs and folders come in natural order, and must match something.
+        `listings` gets all the names in each folder that was listed, under the folder's URL with a final "/".
         """
-        return patterns.expand(urls, suffixes, self.limits, self._entries, self.exists)
+
+        def entries(folder: str) -> list[Entry]:
+            found = self._entries(folder)
+            if listings is not None:
+                listings[join(folder, "") or "./"] = {entry.name for entry in found}
+            return found
+
+        return patterns.expand(urls, suffixes, self.limits, entries, self.exists)
 
     def stat(self, url: str) -> Stat:
         """The object's size and version now. `NotFoundError` means that it truly is not there."""
@@ -270,9 +280,7 @@ class Storage:
 
     def _upload(self, url: str, file: BinaryIO, overwrite: bool) -> None:
         with self._live().calling() as session:
-            session.backend(url).upload(
-                url, file, overwrite, lambda step: session.call(url, lambda *_: step())
-            )
+            session.backend(url).upload(url, file, overwrite, lambda step: session.call(url, lambda *_: step()))
 
     def close(self) -> None:
         """End this storage's streams and forget versions. The last of a sharing group ends the threads."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from shardline.sources.catalog import Reading, Run
-from shardline.sources.errors import DataError
+from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.storage import Storage
 from shardline.sources.tar import _scan, packing
 from shardline.sources.tar.archive import BLOCK, Archive
@@ -109,8 +110,10 @@ class Sampler:
         self._ended = False
 
     def runs(self) -> Generator[Run, None, None]:
+        all_ignored = self._whole
         try:
             for event in self.walker:
+                all_ignored = all_ignored and isinstance(event, Boundary)
                 if isinstance(event, Batch):
                     yield from self._batch(event)
                 elif isinstance(event, Gap):
@@ -119,6 +122,13 @@ class Sampler:
                     yield from self._boundary(event)
                 if self._ended:
                     return
+            if all_ignored and self.walker.position:  # a tar without any member is plainly empty
+                warnings.warn(
+                    f"{self._archive.name} has members but gives no sample, since no name splits into a key and a "
+                    "field. Give the files extensions, or pass key= with a rule that takes them.",
+                    ShardlineWarning,
+                    stacklevel=2,
+                )
         except DataError:  # of the storage: the whole samples before it are still good
             yield from self._release(None)
             raise
@@ -156,9 +166,7 @@ class Sampler:
             return self._count == self._released + bool(self._open)
         with closing(Archive(self._archive.storage, self._archive.url)) as again:
             options = replace(self._options, fields=frozenset(), end_marker=False)
-            return self._count == sum(
-                len(run.keys) for run in Sampler(again, options, "nothing", None).runs()
-            )
+            return self._count == sum(len(run.keys) for run in Sampler(again, options, "nothing", None).runs())
 
     def _gap(self, gap: Gap) -> Iterator[Run]:
         """The samples on both sides of a gap may have had members in it, so both are withheld."""

@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Records:
         name: For messages.
         checks: Each row's checksums, if the format has any.
         hint: What may have kept a key out of them.
+        stored_key: From a sample's key to the one that it is stored under, if they differ.
     """
 
     name: str
@@ -37,10 +38,11 @@ class Records:
     files: Sequence[Bytes]
     checks: NDArray[np.uint32] | None
     hint: str
+    stored_key: Callable[[Any], Any] | None = None
 
     def look_up(self, keys: Sequence[Any]) -> tuple[NDArray[np.bool_], Bytes, NDArray[np.uint32]]:
         """Whether each key is there, its record as a row of bytes, and its checksums. What is absent is 0."""
-        rows = self.index.find(hash_keys(keys))
+        rows = self.index.find(hash_keys(map(self.stored_key, keys) if self.stored_key else keys))
         found = rows >= 0
         records = np.zeros((len(rows), self.facts.record.itemsize), np.uint8)
         bounds: Numbers = np.cumsum([0, *map(len, self.files)])

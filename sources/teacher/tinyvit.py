@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,16 +31,21 @@ class TinyViTStore(Store):
         k: The k in those names.
         ranks: How many ranks recorded it. The files do not say, so without this, the loss of the last
             ranks' files shows only at the first key that they held.
+        key: A function from a sample's key to TinyViT's. For an `sl.dataset` whose store has names, as
+            ImageNet-22k's has, it turns an index into the name.
     """
 
     k: int
     ranks: int | None = field(default=None, kw_only=True)
+    key: Callable[[Any], Any] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, value in (("k", self.k), ("ranks", 1 if self.ranks is None else self.ranks)):
             if not isinstance(value, int) or value < 1:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.key is not None and not callable(self.key):
+            raise UsageError(f"key takes a function, such as names.__getitem__, not a {type(self.key).__name__}.")
 
     def _pattern(self) -> str:
         return rf"logits_top{self.k}_epoch(\d+)"
@@ -62,9 +69,10 @@ class TinyViTStore(Store):
         hashes, files = zip(*(_read_rank(storage, folder, rank, facts) for rank in ranks))
         hint = (
             f"It has the files of ranks 0 to {ranks[-1]}: were there more? Unless its dataset had get_keys(), "
-            "TinyViT's keys are positions in that dataset, as those of sl.dataset are."
+            "TinyViT's keys are positions in that dataset, as those of sl.dataset are. Where the two differ, give "
+            "TinyViTStore a key= function from one to the other."
         )
-        return Records(redact(folder), facts, KeyIndex.of(np.concatenate(hashes)), files, None, hint)
+        return Records(redact(folder), facts, KeyIndex.of(np.concatenate(hashes)), files, None, hint, self.key)
 
 
 def _read_rank(storage: Storage, folder: str, rank: int, facts: Facts) -> tuple[Hashes, Bytes]:

@@ -2,15 +2,48 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardline.sources import formats
 from shardline.sources.catalog import Catalog, Known
-from shardline.stages.core.stage import check_count
+from shardline.sources.formats.content import ScannedCatalog
+from shardline.stages.core.context import Context
+from shardline.stages.core.flow import Chunks, Flow, Passing, Position
+from shardline.stages.core.meter import Meter
+from shardline.stages.core.stage import PipelineStage, Upstream, check_count
 from shardline.stages.reading.files import Files
 from shardline.stages.reading.read import Read
+from shardline.stages.reading.source import Directive
+
+
+class _ReadText(Read):
+    """Parses local files in the consumer's thread. Objects that wait in a queue leave the processor's cache."""
+
+    def flow(self, upstream: Upstream, context: Context) -> Flow:
+        catalog = context.runtime.catalog(self)
+        if context.dry or not (isinstance(catalog, ScannedCatalog) and catalog.direct):
+            return super().flow(upstream, context)
+        return _Awaited(self.lane(context)[1], context.runtime.meter(self))
+
+
+class _Awaited(Passing):
+    """A lane whose time counts as a wait for the source."""
+
+    def __init__(self, lane: Flow, meter: Meter) -> None:
+        super().__init__(lane)
+        self._meter = meter
+
+    def chunks(self, at: Position) -> Chunks:
+        with self.upstream.open(at) as stream:
+            start = time.perf_counter()
+            while chunk := stream.pull():
+                self._meter.blocked += time.perf_counter() - start
+                yield chunk
+                del chunk
+                start = time.perf_counter()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,6 +55,9 @@ class _Text(Files):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("part_bytes", 1 if self.part_bytes is None else self.part_bytes)
+
+    def directed(self, directives: tuple[Directive, ...]) -> PipelineStage:
+        return _ReadText(self, directives)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("encoding", "check_format", "part_bytes", "limits")}

@@ -13,9 +13,12 @@ from shardline.sources.hashing import Numbers
 from shardline.stages.batch import Batch
 from shardline.stages.collate import marked
 from shardline.stages.core.context import Context
-from shardline.stages.core.flow import Flow
+from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
 from shardline.stages.core.items import Items
 from shardline.stages.core.stage import Upstream
+from shardline.stages.work.apply import Apply
+
+_ROWS_AT_ONCE = 32_768
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +45,10 @@ class Gather(Batch):
 
     def flow(self, upstream: Upstream, context: Context) -> Flow:
         # A pool would only add a copy, and its processes cannot reach the caller's device.
-        return super().flow(upstream, context.but(parallel=None))
+        flow = super().flow(upstream, context.but(parallel=None))
+        if isinstance(flow, Apply) and flow.upstream.countable:
+            flow.upstream = _Together(flow.upstream, max(_ROWS_AT_ONCE // self.size, 1))
+        return flow
 
     def batch(self, members: Items, room: Any) -> Any:
         rows = np.asarray(members.values, np.int64)
@@ -58,6 +64,19 @@ class Gather(Batch):
                 masks[kind] = _beside(ids, padding[chosen])
             start += len(ids)
         return marked(batches, masks) if self.pad else batches
+
+
+class _Together(Passing):
+    """Hands on `count` groups at a time, since gathering one costs less than the engine spends on a chunk."""
+
+    def __init__(self, upstream: Flow, count: int) -> None:
+        super().__init__(upstream)
+        self._at_once = count
+
+    def chunks(self, at: Position) -> Chunks:
+        with self.upstream.open(at) as stream:
+            while groups := stream.take(self._at_once):
+                yield Chunk(groups, int)
 
 
 def _tensor(ids: Any, name: str) -> Any:
@@ -88,4 +107,8 @@ def _beside(tensor: Any, array: Any) -> Any:
 
 
 def _rows(ids: Any, rows: Numbers) -> Any:
+    import torch
+
+    if type(ids) is torch.Tensor and ids.is_cpu and ids.dtype in (torch.int64, torch.int32) and ids.is_contiguous():
+        return torch.from_numpy(ids.numpy().take(rows, axis=0))  # For a few rows, NumPy's is the faster.
     return ids.index_select(0, _beside(ids, rows))

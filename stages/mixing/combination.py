@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -94,8 +94,10 @@ class _Tagged(Passing):
     def chunks(self, at: Position) -> Chunks:
         with self.upstream.open(at) as stream:
             while chunk := stream.pull():
-                values = [marked(value, self._name, self._tag) for value in as_list(chunk.items.values)]
-                yield Chunk(chunk.items.holding(values), chunk.after)
+                values = as_list(chunk.items.values)
+                if any(isinstance(value, Mapping) and self._tag in value for value in values):
+                    raise UsageError(f"Source {self._name!r} has a field {self._tag!r} already. Choose another tag=.")
+                yield Chunk(chunk.items.holding([marked(each, self._name, self._tag) for each in values]), chunk.after)
 
 
 class Interleave(Combination):

@@ -94,6 +94,12 @@ class Mix(Combination):
         limits = np.array([place.share(int(cap)) for place, cap in zip(contexts, caps)], np.int64)
         # With a batch from each source, all ranks take the same source at the same step.
         batches = any(stage.level == "rank" for stage in walk(sum(self.pipelines, ())))
+        for name, size in zip(self.names, sizes.tolist()):
+            if batches and 0 < size < ENDLESS and size % context.lanes:
+                context.runtime.say_once(
+                    f"The {size} batches of source {name!r} do not divide among {context.lanes} ranks, so the ranks "
+                    "take different sources at some steps. Batch each source yourself, with pad=True or drop_last=True."
+                )
         seed = context.common_seed("draws", context.worker) if batches else context.own_seed("draws")
         phases = changes.phases(lambda mix: mix._per_reader(plan(mix), context.readers))
         flow = Drawn(

@@ -71,24 +71,27 @@ class _Strand(Flow):
 
     def _requests(self, start: int) -> Iterator[tuple[int, Numbers]]:
         """(part, rows) for everything from `start` on."""
-        positions = self._positions
+        positions, stored = self._positions, self._reader.catalog.nbytes is not None
         if self._reader.catalog.block or not isinstance(positions, Runs):
             edges: Sequence[int] = range(start, positions.size + _PLANNED_AT_ONCE, _PLANNED_AT_ONCE)
         else:
             edges = [start, *positions.bounds[positions.bounds > start].tolist()]
         for first, beyond in pairwise(edges):
             numbers = self._order.at(positions.at(np.arange(first, min(beyond, positions.size))))
-            if len(self._bounds) == 2:
+            if len(self._bounds) == 2 and not stored:
                 yield 0, numbers
                 continue
             parts = np.searchsorted(self._bounds, numbers, "right") - 1
-            cuts = [0, *(np.flatnonzero(parts[1:] != parts[:-1]) + 1).tolist(), len(numbers)]
+            breaks = parts[1:] != parts[:-1]
+            if stored:  # Rows that do not ascend would all be held, to be put in order.
+                breaks |= numbers[1:] <= numbers[:-1]
+            cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
             rows = numbers - self._bounds[parts]
             yield from ((int(parts[a]), rows[a:b]) for a, b in pairwise(cuts))
 
     def _announced(self, requests: Iterator[tuple[int, Numbers]]) -> Iterator[tuple[int, Numbers]]:
         coming: deque[tuple[int, Numbers]] = deque()
-        most = _ANNOUNCED_AHEAD if self._reader.catalog.block and len(self._bounds) > 2 else 1
+        most = _ANNOUNCED_AHEAD if self._reader.catalog.block and self._reader.catalog.nbytes else 1
         while True:
             for request in islice(requests, most - len(coming)):
                 self._reader.catalog.expect(*request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.catalog import Catalog, Reading
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.hashing import Numbers, derive, spread, uniform
 from shardline.stages.reading.source import Directive
+
+_KEY = "A key is a member's path without its extensions, as a string."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,21 +67,26 @@ class Selection(Catalog):
                 "A subset needs the keys before anything is read. Index the shards (shardline index URLS), "
                 "or filter while reading with .select()."
             )
-        self._whole, self.names, self.block = whole, whole.names, whole.block
+        self._whole, self.names, self.block, self.nbytes = whole, whole.names, whole.block, whole.nbytes
         wanted = {key for subset in subsets for key in subset.keep or ()}
+        drops, matched = [frozenset(subset.drop) for subset in subsets if subset.drop], set[int]()
 
         def choose(part: int, count: int) -> Any:
             keys = whole.keys(part, np.arange(count))
             wanted.difference_update(keys)
+            matched.update(id(drop) for drop in drops if not drop.isdisjoint(keys))
             return np.packbits(np.logical_and.reduce([subset.chosen(keys) for subset in subsets]))
 
         with ThreadPoolExecutor(16) as pool:
             self._masks = list(pool.map(choose, range(len(whole.counts)), whole.counts.tolist()))
         if wanted:
             raise UsageError(
-                f"{len(wanted)} of the keys to keep are not in the data, such as {min(wanted, key=str)!r}. "
-                "A key is a member's path without its extensions, as a string."
+                f"{len(wanted)} of the keys to keep are not in the data, such as {min(wanted, key=str)!r}. {_KEY}"
             )
+        for drop in drops:
+            if id(drop) not in matched:
+                message = f"None of the keys to drop is in the data, such as {min(drop, key=str)!r}. {_KEY}"
+                warnings.warn(message, ShardlineWarning, stacklevel=2)
         self.counts = np.array([np.unpackbits(mask).sum() for mask in self._masks], np.int64)
         self._latest: tuple[int, Numbers] = (-1, self.counts)
 

@@ -48,6 +48,13 @@ def token_ids(value: Any, name: str) -> NDArray[Any]:
     return array
 
 
+def own_mask(sample: Mapping[str, Any], length: int) -> NDArray[np.bool_] | None:
+    """The attention mask that a sample came with, if it is one for `length` tokens."""
+    if (given := sample.get(MASK)) is None or (mask := np.asarray(given)).shape != (length,):
+        return None
+    return mask.astype(bool)
+
+
 def check_number(name: str, value: Any) -> None:
     """Raise `UsageError` unless `value` can fill an array."""
     if not isinstance(value, (int, float, np.bool_, np.integer, np.floating)):

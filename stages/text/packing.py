@@ -21,6 +21,7 @@ from shardline.stages.text.fields import (
     as_sample,
     check_number,
     name_in,
+    own_mask,
     sequence,
     token_ids,
 )
@@ -99,6 +100,11 @@ class Packing(SampleStage):
     def document(self, sample: Mapping[str, Any]) -> Document:
         """The columns of a sample, or a `DataError`."""
         tokens = token_ids(sample[name_in(sample, self.field)], self.field)
+        if (mask := own_mask(sample, len(tokens))) is not None and not mask.all():
+            raise UsageError(
+                f"A sample's {MASK} marks padding, which pack would take for text. Tokenize without padding, or cut "
+                "it off first."
+            )
         columns = [tokens]
         for name in self.per_token or ():
             column = sequence(sample[name_in(sample, name)], name)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _MOST_ITEMS = 1024
 _TASKS_PER_WORKER = 4
-_LONGEST_DROUGHT = 1_000_000
+_LONGEST_DROUGHT, _WORRYING_DROUGHT = 1_000_000, 10_000
 
 After = Callable[[int], Position]
 
@@ -93,8 +93,11 @@ class Apply(Passing):
                 if error is not None:
                     raise error
                 given, drought = 0, 0 if items else drought + count
-                if drought >= _LONGEST_DROUGHT and self.count == ENDLESS:
-                    raise ShardlineError(f"{stages} let none of {drought:,} samples pass, and the source is endless.")
+                if drought >= _WORRYING_DROUGHT and self.count == ENDLESS:
+                    said = "{} let none of {:,} samples in a row pass, and the source is endless."
+                    if drought >= _LONGEST_DROUGHT:
+                        raise ShardlineError(said.format(stages, drought))
+                    context.runtime.say_once(said.format(stages, _WORRYING_DROUGHT))
                 del items, outcome
 
     def _inline(self, stream: Stream, program: Program) -> Iterator[tuple[After, int, Outcome]]:

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
+from shardsets import make_shards
 
 sys.path.append(str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
@@ -25,7 +26,7 @@ from benchmarks.harness import checks, memory, results
 from benchmarks.harness.environments import Environment
 from benchmarks.harness.process import Failed, Process
 from benchmarks.harness.race import require_ratio
-from benchmarks.suites import discover, epochs, mixing
+from benchmarks.suites import discover, epochs, gpu, mixing
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks run on Linux")
 JOB = Job("train", Dataset(Path(), 1, 8, 0), batch=4)
@@ -192,3 +193,13 @@ def test_pages_that_a_fork_shares_count_once():
         total, files = memory.measure([parent.pid, int(parent.stdout.readline())])
     assert 100 < total - files < 130
     assert 0 < files < 50
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path, on_device):
+    (path,) = make_shards(tmp_path, [8], images=True, index=False)
+    Path(path).rename(tmp_path / "shard-0000.tar")
+    job = replace(JOB, dataset=Dataset(tmp_path, 1, 8, 0))
+    assert gpu.one_pass(job, "cpu", on_device)[0] > 0
+    with pytest.raises(checks.WrongOutput, match="8 images, not 9"):
+        gpu.one_pass(replace(job, dataset=Dataset(tmp_path, 1, 9, 0)), "cpu", on_device)

@@ -291,3 +291,41 @@ def test_credentials_come_from_the_environment_and_stay_out_of_messages(tmp_path
         with pytest.raises(sl.UsageError) as caught:
             sl.from_config(*case)
         assert secret not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("path", ["stages.pack", "stages.0.pack"])
+@pytest.mark.parametrize(
+    "stage", [{"pack": {"length": 8, "eos": 2}}, {"pack": 8, "eos": 2}, {"pack": None, "length": 8, "eos": 2}]
+)
+def test_an_override_of_a_stage_keeps_its_other_keywords(stage, path):
+    (block,) = sl.from_config({"mock": [5, 6], "length": 1, "stages": [stage]}, [f"{path}=4"])
+    assert block["input_ids"].tolist() == [5, 6, 2, 0]
+
+
+def test_overrides_of_what_is_not_there(urls):
+    assert len(sl.from_config({"shards": urls}, ["stages.+={batched: 8}"])) == 6
+    assert "stages.+= adds one" in refused({"shards": urls}, "stages.shuffle=5")
+    config = {"datasets": {name: {"shards": urls, "weight": 1} for name in ("books", "code")}}
+    assert "Did you mean 'books'" in refused(config, "datasets.boks.weight=2")
+
+
+def test_evaluation_gives_everything_once(folder, urls):
+    def evaluated(**config):
+        return list(sl.from_config(config, mode="evaluate"))
+
+    (block,) = evaluated(mock=[5, 6], length=1, stages=[{"pack": 3, "last": "drop"}])
+    assert block["input_ids"].tolist() == [5, 6, 0]
+    assert evaluated(dataset=range(3), weights=[0, 0, 1], draws=5) == [0, 1, 2]
+    batches = evaluated(datasets={"a": urls, "b": str(folder / "b-0.tar")}, mix={"batched": 20, "tag": "from"})
+    assert [(batch["from"], len(batch["cls"])) for batch in batches] == [("a", 20), ("a", 20), ("a", 8), ("b", 8)]
+
+
+def test_a_mode_may_have_data_of_its_own(folder, urls):
+    held = str(folder / "b-0.tar")
+    config = {"datasets": {"a": urls, "b": urls}, "mix": {"until": "first"}, "evaluate": {"shards": held}}
+    assert keys(sl.from_config(config, mode="evaluate")) == keys(sl.shards(held))
+    assert len(sl.from_config(config, mode="train")) == 96
+    assert len(sl.from_config({"shards": urls, "evaluate": {"datasets": [held, held]}}, mode="evaluate")) == 16
+    config["evaluate"] = {"datasets": {"held": held}}
+    assert "would be added to a, b" in refused(config, mode="evaluate")
+    assert len(sl.from_config(config, mode="train")) == 96

@@ -146,7 +146,9 @@ def test_delivered_items_that_are_forgotten():
 
 def test_a_lock_in_a_stage():
     lock = threading.Lock()
-    fails("pickling", numbers(extend=lambda pipeline: pipeline.map(lambda n: lock and n)), "before its first pass.*lock")
+    fails(
+        "pickling", numbers(extend=lambda pipeline: pipeline.map(lambda n: lock and n)), "before its first pass.*lock"
+    )
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])

@@ -3,6 +3,7 @@
 import gzip
 import json
 import struct
+from functools import partial
 
 import msgpack
 import pyarrow as pa
@@ -65,6 +66,10 @@ SOURCES = {
     "iterable": lambda data, **r: sl.iterable(lambda: iter(KEYS), **r),
     "sized iterable": lambda data, **r: sl.iterable(KEYS, **r),
 }
+COUNTABLE = {"indexed", "counted", "compressed, counted", "lanes", "parquet", "arrow", "dataset", "strided", "runs"}
+# Starting workers is most of the cost. One source for each way of dividing gets its own; the others share some.
+DIVIDING = {"lanes", "unindexed", "generate", "sized iterable"}
+IN_PROCESS = {"skip": ["loader", "processes"]}
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -74,12 +79,28 @@ def test_in_order(data, name):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_shuffled_into_batches(data, name):
-    check(lambda **r: SOURCES[name](data, seed=3, **r).shuffle(4).batched(3), expected=KEYS, skip=["processes"])
+    skip = ["processes"] if name in DIVIDING else IN_PROCESS["skip"]
+    check(lambda **r: SOURCES[name](data, seed=3, **r).shuffle(4).batched(4), expected=KEYS, skip=skip)
+
+
+@pytest.mark.parametrize("countable", [True, False])
+def test_the_others_under_one_loader(data, countable):
+    names = [name for name in SOURCES if name not in DIVIDING and (name in COUNTABLE) == countable]
+
+    def make(**ranks):
+        return sl.concat([SOURCES[name](data, **ranks).map(partial(tagged, name)) for name in names]).shuffle(4)
+
+    expected = [(name, key) for name in names for key in KEYS]
+    check(lambda **ranks: make(**ranks).batched(5), expected=expected, only=["loader"])
+
+
+def tagged(name, sample):
+    return name, sample["__key__"] if isinstance(sample, dict) else sample
 
 
 def test_all_of_them_under_one_pool_of_processes(data):
     def make(**ranks):
-        return sl.concat([source(data, **ranks) for name, source in SOURCES.items() if name != "lanes"], **ranks)
+        return sl.concat([source(data, **ranks) for name, source in SOURCES.items() if name != "lanes"])
 
     check(lambda **ranks: make(**ranks).map(lambda value: (value, torch.rand(1))), only=["processes"])
 
@@ -88,7 +109,7 @@ def test_column_batches(data):
     def make(**ranks):
         return sl.parquet(data / "a.parquet", batch_rows=2, **ranks).shuffle(3)
 
-    check(make, expected=ALL, samples=lambda batch: batch["n"], skip=["processes"])
+    check(make, expected=ALL, samples=lambda batch: batch["n"], **IN_PROCESS)
 
 
 @pytest.mark.parametrize("ending", [{}, {"pad": True}, {"drop_last": True}], ids=str)
@@ -96,7 +117,7 @@ def test_tensors(ending):
     def make(**ranks):
         return sl.tensors(torch.arange(COUNT) * 2, 3, shuffle=True, **ending, **ranks)
 
-    check(make, expected=range(0, 2 * COUNT, 2), drops="drop_last" in ending, skip=["processes"])
+    check(make, expected=range(0, 2 * COUNT, 2), drops="drop_last" in ending, **IN_PROCESS)
 
 
 def test_tensors_by_type():
@@ -108,7 +129,9 @@ def test_tensors_by_type():
     def real(batch):
         return pairs({kind: batch[kind][~batch["__pad__"][kind]] for kind in ids})
 
-    check(lambda **r: sl.tensors(ids, 4, shuffle=True, pad=True, **r), expected=pairs(ids), samples=real, skip="processes")
+    check(
+        lambda **r: sl.tensors(ids, 4, shuffle=True, pad=True, **r), expected=pairs(ids), samples=real, skip="processes"
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +144,7 @@ def test_tensors_by_type():
     ids=["drop_last", "pad", "weights"],
 )
 def test_orders_that_drop_or_repeat(order, waived):
-    check(lambda **r: sl.dataset(KEYS, shuffle=True, **order, **r), expected=KEYS, skip=["processes"], **waived)
+    check(lambda **r: sl.dataset(KEYS, shuffle=True, **order, **r), expected=KEYS, **IN_PROCESS, **waived)
 
 
 def test_weighted_draws_are_the_same_on_any_ranks():
@@ -142,7 +165,12 @@ def test_declared_refusals():
     options = {"expected": KEYS, "skip": ["processes"]}
     check(lambda **r: sl.generate(strided, live=True, **r).batched(3), resumable=False, **options)
     check(lambda **r: sl.generate(strided, ordered=True, **r).batched(3), splittable=False, **options)
-    check(lambda **r: sl.iterable(KEYS, live=True, **r).batched(3), resumable=False, splittable=False, **options)
+    check(
+        lambda **r: sl.iterable(KEYS, live=True, **r).batched(3),
+        resumable=False,
+        splittable=False,
+        **options | IN_PROCESS,
+    )
 
 
 def test_mock():

@@ -1,4 +1,7 @@
-"""Every stage keeps the contract, over a source that is countable and one that is not."""
+"""Every stage keeps the contract, over a source that is countable and one that is not.
+
+The stages for text and distillation need data of their own, and are checked in their folders.
+"""
 
 import random
 
@@ -47,6 +50,19 @@ def per_sample(pipeline):
     return decoded.rename(label="cls").to_tuple("__key__", "label", "noise").map_tuple(None, noisy)
 
 
+def mixed(combine, **options):
+    """The samples below 5 and the others, as two sources. Only a subset keeps them countable."""
+
+    def extend(pipeline):
+        if pipeline.stages[0].index:
+            parts = [pipeline.subset(keep=KEYS[:5]), pipeline.subset(drop=KEYS[:5])]
+        else:
+            parts = [pipeline.select(lambda s: int(s["cls"]) < 5), pipeline.select(lambda s: int(s["cls"]) >= 5)]
+        return combine(parts, **options).shuffle(3).batched(3)
+
+    return extend
+
+
 FIRST = {"samples": lambda item: [item[0]]}
 STAGES = {
     "per sample": (per_sample, FIRST),
@@ -65,10 +81,21 @@ STAGES = {
     "repeat": (lambda p: p.shuffle(3).repeat(2).batched(4), {"expected": KEYS * 2}),
     "with_epoch": (lambda p: p.shuffle(3).batched(4).with_epoch(5), {"drops": True, "repeats": True}),
     "with_length": (lambda p: p.batched(3).with_length(99), {}),
-    "end_together": (lambda p: p.batched(3).end_together(), {"world_sizes": [], "skip": ["loader", "processes"]}),
-    "to_device": (lambda p: p.decode().batched(3).to_device("cpu"), {"skip": ["loader", "processes"]}),
+    "end_together": (lambda p: p.batched(3).end_together(), {"world_sizes": []}),
+    "to_device": (lambda p: p.decode().batched(3).to_device("cpu"), {}),
     "windows": (lambda p: p.decode().windows([-1, 0]).batched(4), {"expected": KEYS * 2}),
     "episode windows": (lambda p: p.decode().windows([-1, 0, 2], episode="txt").shuffle(3).batched(2), {}),
+    "mix": (mixed(sl.mix, weights=[1, 2]), {}),
+    "mix until first": (mixed(sl.mix, weights=[1, 1], until="first"), {"drops": True}),
+    "mix for ever": (lambda p: mixed(sl.mix, until="never")(p).with_epoch(4), {"drops": True, "repeats": True}),
+    "interleave": (mixed(sl.interleave), {}),
+    "concat": (mixed(sl.concat), {}),
+    "batched_by": (lambda p: p.batched_by("txt", 3, window=6), {}),
+}
+# Starting workers is most of the cost, so it is spent on the stages that take part in dividing among them.
+UNDER_LOADER = {
+    True: {"flat_map", "drop_last", "pad", "slice", "repeat", "with_epoch", "mix", "interleave"},
+    False: {"compose", "with_epoch", "mix", "batched_by"},
 }
 
 
@@ -76,12 +103,17 @@ STAGES = {
 @pytest.mark.parametrize("name", STAGES)
 def test_stage(shards, name, index):
     extend, options = STAGES[name]
-    options = {"expected": KEYS, "skip": ["processes"], "world_sizes": [2, 3] if index else [3], **options}
+    skip = ["processes"] if name in UNDER_LOADER[index] else ["processes", "loader"]
+    options = {"expected": KEYS, "skip": skip, "world_sizes": [2] if name in UNDER_LOADER[index] else [3], **options}
     check(lambda **ranks: extend(sl.shards(shards, index=index, seed=1, **ranks)), **options)
 
 
 def test_subset(shards):
-    check(lambda **r: sl.shards(shards, **r).subset(drop=KEYS[:3]).shuffle(3).batched(2), expected=KEYS[3:], skip="processes")
+    check(
+        lambda **r: sl.shards(shards, **r).subset(drop=KEYS[:3]).shuffle(3).batched(2),
+        expected=KEYS[3:],
+        skip="processes",
+    )
 
 
 def test_the_stages_that_a_pool_of_processes_runs(shards):

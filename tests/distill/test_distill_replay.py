@@ -288,3 +288,19 @@ def test_one_pipeline_has_one_teacher(shards, recorded):
 def test_an_augmentation_turns_one_sample_into_one(shards, stage):
     with pytest.raises(sl.UsageError, match="An augmentation is made of"):
         shards().record(stage)
+
+
+def test_a_crop_that_no_checksum_covers_is_refused(shards, tmp_path):
+    for recorded in (shards().record(), sl.concat([shards().record()])):
+        with pytest.raises(sl.UsageError, match="follows record"):
+            record(tmp_path, recorded.compose(CROP).batched(5))
+    assert len(record(tmp_path, shards().compose(CROP).record().batched(5))) == COUNT
+
+
+def test_the_writer_names_the_order_of_its_arguments(shards, tmp_path):
+    with sl.distill.Writer(tmp_path, shards().record(CROP).batched(5), epoch=0, k=3) as writer:
+        batch = next(iter(writer))
+        keys, seeds, logits = batch["__key__"], batch["__seed__"], teacher(batch["jpg"])
+        for arguments in ((seeds, keys, logits), (keys, seeds, {"logits": logits})):
+            with pytest.raises(sl.UsageError, match="the keys, then their seeds"):
+                writer.write(*arguments)

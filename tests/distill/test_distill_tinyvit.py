@@ -64,3 +64,8 @@ def test_what_is_missing_is_named(folder):
     (folder / "rank2-keys.txt").unlink()
     with pytest.raises(sl.DataError, match=r"lacks rank2-keys.txt, so"):
         replay(folder)
+
+
+def test_a_dataset_finds_its_names_through_a_key_function(folder):
+    (folder / "rank3-keys.txt").write_text("n01_7\nn02_5\n")
+    assert [seed for *_, seed in replay(folder, 2, key=["n02_5", "n01_7"].__getitem__)] == [303, 304]

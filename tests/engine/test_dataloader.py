@@ -1,6 +1,8 @@
+import time
+
 import pytest
 from shardsets import flat, make_shards, stop_after
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardline as sl
@@ -70,3 +72,21 @@ def test_stateful_dataloader(urls, workers, persistent, index, set_epoch):
     following = flat(resumed)
     assert sorted(following) == list(range(30))
     assert following != flat(batches) or (set_epoch and workers)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_pass_keeps_one_epoch_if_set_epoch_comes_while_its_workers_start(urls, persistent):
+    class Late(IterableDataset):
+        def __iter__(self):
+            time.sleep(0.3 * get_worker_info().id)
+            return iter(pipeline)
+
+    pipeline = sl.shards(urls).shuffle(4).batched(4)
+    loader = DataLoader(Late(), None, num_workers=2, persistent_workers=persistent)
+    pipeline.set_epoch(0)
+    for epoch in range(2):
+        batches = iter(loader)
+        first = next(batches)
+        pipeline.set_epoch(epoch + 1)
+        expected = [pipeline.keys(step, epoch=epoch, workers=2) for step in range(8)]
+        assert [batch["__key__"] for batch in (first, *batches)] == expected

@@ -125,3 +125,15 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(sl.UsageError, match=words):
             build()
+
+
+def test_a_tag_never_overwrites_a_field():
+    with pytest.raises(sl.UsageError, match="field 'source' already"):
+        list(sl.mix([sl.mock({"source": "web"}, 3)], tag="source"))
+
+
+def test_a_source_that_is_too_small_to_batch_for_every_rank_is_named():
+    with pytest.warns(sl.ShardlineWarning) as said:
+        ranks = on_ranks(3, sl.mix(letters(a=30, c=2), batched=4))
+    assert any("source 'c'" in str(warning.message) for warning in said)
+    assert Counter(letter for rank in ranks for batch in rank for letter in batch) == {"a": 30, "c": 2}

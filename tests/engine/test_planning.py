@@ -3,7 +3,10 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from shardsets import flat, make_shards
 
+import shardline as sl
+from shardline.sources.shards.catalog import ShardCatalog
 from shardline.stages.planning import spans
 from shardline.stages.planning.dealing import Portion, deal_parts, taken_in_turn
 from shardline.stages.planning.order import Blocks, Permutation, Runs
@@ -50,3 +53,11 @@ def test_portions_cover_every_row_once(parts, ranks, workers):
     portions = [portion for hand in hands for worker in range(workers) for portion in deal_parts(hand, worker, workers)]
     rows = sorted((part, row) for part, first, stride in portions for row in range(first, 50, stride))
     assert rows == [(part, row) for part in range(parts) for row in range(50)]
+
+
+def test_one_shuffled_shard_is_read_a_block_at_a_time(tmp_path, monkeypatch):
+    (path,) = make_shards(tmp_path, [320], filler=1000)
+    requests, read = [], ShardCatalog.read
+    monkeypatch.setattr(ShardCatalog, "read", lambda self, part, rows: requests.append(rows) or read(self, part, rows))
+    assert sorted(flat(sl.shards(path).shuffle(4))) == list(range(320))
+    assert len(requests) > 4 and all((np.diff(rows) > 0).all() for rows in requests)

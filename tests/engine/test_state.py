@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -154,3 +155,25 @@ def test_a_pipe_resumes_but_a_changed_generator_does_not(urls):
 
 def test_states_hold_no_path(urls, tmp_path):
     assert tmp_path.name not in json.dumps(through_json(stop_after(sl.shards(urls), 1)[1]))
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_peek_from_inside_the_loop_leaves_it_the_state(urls, index):
+    pipeline, states, kept = sl.shards(urls, index=index).shuffle(8), {}, []
+    for step, _ in enumerate(pipeline, 1):
+        if step == 7:
+            next(iter(pipeline))
+        if step == 10:
+            kept.append(iter(pipeline))
+            next(kept[0])
+        states[step] = pipeline.state_dict()
+    assert pipeline.epoch == 1
+    for step in (7, 8, 11):
+        pipeline.load_state_dict(states[step])
+        assert len(list(pipeline)) == 30 - step
+
+
+def test_a_copy_has_its_own_epoch(urls):
+    pipeline = sl.shards(urls)
+    copy.copy(pipeline).set_epoch(5)
+    assert pipeline.epoch == 0

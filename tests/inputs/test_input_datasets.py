@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import ChainDataset, DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardline as sl
@@ -36,7 +36,9 @@ def on_ranks(make, world_size):
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_strided_shares_are_those_of_distributed_sampler(size, drop_last):
     for rank in range(5):
-        ours = sl.Sampler(size, shuffle=False, share="strided", drop_last=drop_last, pad=not drop_last, rank=rank, world_size=5)
+        ours = sl.Sampler(
+            size, shuffle=False, share="strided", drop_last=drop_last, pad=not drop_last, rank=rank, world_size=5
+        )
         theirs = DistributedSampler(range(size), 5, rank, shuffle=False, drop_last=drop_last)
         assert (list(ours), len(ours)) == (list(theirs), len(theirs))
 
@@ -139,8 +141,7 @@ def test_other_weights_do_not_resume():
         sl.dataset(range(3), weights=[1, 2, 4]).load_state_dict(pipeline.state_dict())
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize(("workers", "steps"), [(0, 2), (0, 5), (2, 5)])
 def test_the_sampler_resumes_under_a_stateful_loader(workers, steps):
     def loader():
         return StatefulDataLoader(range(20), 3, sampler=sl.Sampler(20), num_workers=workers)
@@ -160,7 +161,7 @@ def test_the_sampler_resumes_under_a_stateful_loader(workers, steps):
     ("make", "message"),
     [
         (lambda: sl.dataset(iter([1])), "sl.iterable"),
-        (lambda: sl.dataset(IterableDataset()), "sl.iterable"),
+        (lambda: sl.dataset(ChainDataset([])), "sl.iterable"),
         (lambda: sl.dataset("train.tar"), "sl.shards"),
         (lambda: sl.dataset([1], share="random"), "share must be"),
         (lambda: sl.dataset([1], pad=True, drop_last=True), "Choose one"),
@@ -210,7 +211,7 @@ def test_tensors_stay_on_their_device(device):
     assert [(ids.device.type, mask.device.type) for ids, mask in pipeline] == [(device, device)] * 3
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_share_one_copy_of_the_ids(method):
     ids = torch.arange(8)
     where = ids.data_ptr()

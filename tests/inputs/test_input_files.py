@@ -45,3 +45,18 @@ def test_a_shared_file_is_not_told_to_get_an_index(tmp_path):
     (message,) = [str(warning.message) for warning in caught]
     assert "split the files" in message
     assert "index" not in message
+
+
+def test_byte_ranges_that_do_not_go_round_are_not_worth_a_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(sl.lines(tmp_path, rank=1, world_size=2).with_epoch(1)) == ["b"]
+
+
+@pytest.mark.parametrize(("source", "content"), [(sl.lines, b"1"), (sl.jsonl, b"1"), (sl.records, b"\1\0\0\0a")])
+def test_an_empty_file_is_named(tmp_path, source, content):
+    (tmp_path / "whole").write_bytes(content)
+    (tmp_path / "failed").touch()
+    with pytest.warns(sl.ShardlineWarning, match="Empty files: 1 of 2, such as .*failed"):
+        assert len(list(source([tmp_path / "whole", tmp_path / "failed"]))) == 1

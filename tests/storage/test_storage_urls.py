@@ -145,3 +145,10 @@ def test_an_http_folder_is_listed_and_a_failed_listing_raises(tmp_path):
 def test_bad_settings(make):
     with pytest.raises(UsageError):
         make()
+
+
+@pytest.mark.parametrize("query", ["ip=2001:db8::1&sig=x", "role=arn:aws:iam::1:role/a", "sig=x::", "a=::b::c"])
+def test_two_colons_in_a_query_do_not_end_the_url(query):
+    url = f"http://127.0.0.1:1/a.tar?{query}"
+    assert Storage().expand(url, TAR) == [url]
+    assert Storage().expand(f"{url}&z::{url}&z::b.tar", TAR) == [f"{url}&z", f"{url}&z", "b.tar"]

@@ -43,9 +43,7 @@ def by_webdataset(path):
 def mixed_sizes(seed, n):
     rng = random.Random(seed)
     sizes = [0, 1, 511, 512, 513, 16384, 16385, 40_000, 110_000]
-    return [
-        (f"d/{i}", {f: rng.randbytes(rng.choice(sizes)) for f in ("jpg", "cls", "a.b")}) for i in range(n)
-    ]
+    return [(f"d/{i}", {f: rng.randbytes(rng.choice(sizes)) for f in ("jpg", "cls", "a.b")}) for i in range(n)]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +136,7 @@ def test_macos_litter_is_ignored(storage, tmp_path):
     assert read(storage, path) == read(storage, path, key=lambda n: tuple(n.rsplit(".", 1))) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*gives no sample")
 def test_outside_archives(storage, outside_tars):
     paths = sorted(outside_tars.glob("*/*.t[ag][rz]"))
     assert len(paths) >= 35
@@ -172,9 +171,7 @@ def test_outside_archives(storage, outside_tars):
 )
 def test_what_real_tools_pack(storage, tmp_path, command):
     tool = command.split()[0]
-    if not shutil.which(tool) or (
-        tool == "tar" and b"GNU" not in subprocess.check_output([tool, "--version"])
-    ):
+    if not shutil.which(tool) or (tool == "tar" and b"GNU" not in subprocess.check_output([tool, "--version"])):
         pytest.skip(f"needs {tool}")
     long = "d/" + "n" * 120
     (tmp_path / "d").mkdir()
@@ -189,9 +186,7 @@ def test_what_real_tools_pack(storage, tmp_path, command):
     os.link(tmp_path / "d/b.bin", tmp_path / "d/c.bin")
     os.symlink("n" * 120 + ".txt", tmp_path / "d/c.txt")
     names = ["d/a.txt", "d/b.bin", "d/b.txt", "d/c.bin", "d/c.txt", f"{long}.txt"]
-    subprocess.run(
-        [*command.split(), "-cf", "x.tar", "--no-recursion", "d", *names], cwd=tmp_path, check=True
-    )
+    subprocess.run([*command.split(), "-cf", "x.tar", "--no-recursion", "d", *names], cwd=tmp_path, check=True)
     path, contents = tmp_path / "x.tar", [(tmp_path / name).read_bytes() for name in names]
     assert flat(read(storage, path)) == list(zip(names, contents))
     assert_resumes(storage, path)
@@ -370,3 +365,11 @@ def test_a_missing_shard_raises_when_read(tmp_path):
     reading = scan(Storage(), str(tmp_path / "absent.tar"), TarOptions())
     with pytest.raises(NotFoundError):
         list(reading)
+
+
+def test_a_shard_whose_names_are_all_ignored_warns(storage, tmp_path, recwarn):
+    bare = pack([("0001", b"x"), ("0002", b"y")])
+    assert len(read(storage, save(tmp_path, bare + pack([("a.txt", b"z")])))) == 1
+    assert read(storage, save(tmp_path, pack([]))) == [] and not recwarn
+    with pytest.warns(ShardlineWarning, match="gives no sample.*extensions"):
+        assert read(storage, save(tmp_path, bare)) == []

@@ -176,3 +176,10 @@ def test_an_endless_source_of_which_nothing_decodes_is_an_error():
     samples = sl.mock({"jpg": b"no image", "kind": 0}, 50).repeat()
     with pytest.raises(sl.ShardlineError, match="in a row were skipped"):
         next(iter(samples.batched_by("kind", 8, window=16, decode=lambda _: {}, on_error="skip")))
+
+
+@pytest.mark.parametrize("pad_fields", [None, {"attention_mask": 0}])
+def test_a_samples_own_padding_stays_masked(pad_fields):
+    samples = [{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}, {"input_ids": [7], "attention_mask": [1]}]
+    (batch,) = listed(samples).bucket(8, multiple=4, pad_fields=pad_fields)
+    assert batch["attention_mask"].tolist() == [[False, True, True, False], [True, False, False, False]]

@@ -182,3 +182,13 @@ def test_an_endless_source_gives_an_epoch_of_full_batches(tmp_path, whole):
     urls = write(tmp_path, SHORT)
     batches = check_resumes(lambda: read(urls).repeat().pack(64, whole=whole, window=20).batched(2).with_epoch(5))
     assert [np.shape(batch["input_ids"]) for batch in batches] == [(2, 64)] * 5
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_samples_own_padding_is_not_taken_for_text(whole):
+    def packed(mask):
+        return list(sl.mock({"input_ids": [5, 6, 0], "attention_mask": mask}, 1).pack(4, whole=whole, on_error="skip"))
+
+    assert packed([1, 1, 1])[0]["attention_mask"].tolist() == [True, True, True, False]
+    with pytest.raises(sl.UsageError, match="marks padding"):
+        packed([1, 1, 0])

@@ -94,3 +94,12 @@ def test_what_cannot_be_written_is_refused(tmp_path):
         with pytest.raises(sl.UsageError, match=message):
             pipeline.write_shards(tmp_path / "%d.tar")
     assert not list(tmp_path.glob("*.tar"))
+
+
+def test_a_column_that_is_named_like_an_extension_keeps_its_value(tmp_path):
+    rows = [{"id": "007", "index": 1.5, "text": ["a"]}, {"id": 7, "index": None, "text": "a"}]
+    back = sl.shards(listed(rows).write_shards(tmp_path / "rows.tar")).decode()
+    assert [{name: value for name, value in sample.items() if name[0] != "_"} for sample in back] == [
+        {"id.txt": "007", "index.msgpack": 1.5, "text.msgpack": ["a"]},
+        {"id": 7, "index.msgpack": None, "text": "a"},
+    ]

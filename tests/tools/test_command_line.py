@@ -165,3 +165,17 @@ def test_progress_has_a_rate_and_the_time_left(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(terminal, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     terminal.StatusLine().show(Progress("Writing", "samples", 1000, 9000, 100))
     assert capsys.readouterr() == ("", "Writing: 1,000 of 9,000 samples, 100.0/s, 0:01:20 left\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "shown"),
+    [
+        (["info", "a.tar", "--storage_options", '{"secret": "SECRET"}'], "--storage_options ***"),
+        (["info", "a.tar", "--token=SECRET"], "--token."),
+        (["ls", "a.tar", "--json", "-x", "http://me:SECRET@127.0.0.1/a.tar"], "-x ***"),
+        (["http://127.0.0.1/a.tar?sig=SECRET"], "invalid choice"),
+    ],
+)
+def test_bad_usage_shows_no_secret(capsys, args, shown):
+    status, _, error = run(capsys, *args)
+    assert status == 2 and shown in error and "SECRET" not in error

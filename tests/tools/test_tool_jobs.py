@@ -13,6 +13,7 @@ from faulty_http import serve
 from tool_kit import run, run_json, snapshot, start, wait_for, write_dataset, write_files
 
 import shardline as sl
+from shardline.sources.shards import write_shard
 from shardline.tools.jobs.runner import Runner
 
 
@@ -150,3 +151,49 @@ def test_changed_input_is_another_job(tmp_path):
     sl.tools.reshard(source, out, shards=4, workers=1, overwrite=True)
     sl.tools.reshard(source, tmp_path / "whole", shards=4, workers=1)
     assert snapshot(out) == snapshot(tmp_path / "whole")
+
+
+def interrupt(source, out):
+    """Leave a job that has written two of its four shards."""
+    written = []
+
+    def write_two(*args, **options):
+        if len(written) == 2:
+            raise KeyboardInterrupt
+        written.append(write_shard(*args, **options))
+        return written[-1]
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("shardline.tools.jobs.destination.write_shard", write_two)
+        sl.tools.reshard(source, out, shards=4, workers=1, work=os.path.dirname(source) + "/work")
+
+
+@pytest.mark.parametrize("name", ["", "%03d.tar", "v2%02d.tar", "a-%d-of-4.tar.gz"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_unfinished_job_is_not_read_as_a_smaller_dataset(tmp_path, name, remote):
+    source, out = f"{write_dataset(tmp_path / 'in')}/*.tar", f"{'memory:/' * remote}{tmp_path}/out"
+    interrupt(source, f"{out}/{name}")
+    for urls, options in [(out, {}), (f"{out}/*", {"index": False}), (f"{out}/", {"on_error": "skip"})]:
+        with pytest.raises(sl.DataError, match=r"has not finished.*run the same command again"):
+            list(sl.shards(urls, **options))
+    sl.tools.reshard(source, f"{out}/{name}", shards=4, workers=1, work=tmp_path / "in/work")
+    assert len(sl.shards(out)) == 40
+
+
+def test_an_unfinished_job_leaves_named_shards_and_its_neighbours_readable(tmp_path):
+    sl.tools.reshard(write_dataset(tmp_path / "in"), f"{tmp_path}/v1-%02d.tar", workers=1)
+    interrupt(f"{tmp_path}/v1-*.tar", f"{tmp_path}/v2-%02d.tar")
+    assert len(sl.shards(f"{tmp_path}/v1-*.tar")) == 40
+    assert len(sl.shards(f"{tmp_path}/v2-{{00..01}}.tar")) == 20
+
+
+def test_a_folder_that_lacks_a_shard_of_its_manifest_warns(tmp_path):
+    folder = write_dataset(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(sl.shards(f"{folder}/*[01].tar")) == 20
+        (folder / "in-02.tar").unlink()
+        with pytest.warns(sl.ShardlineWarning, match=r"lacks 1 of the shards in its manifest, such as in-02\.tar"):
+            assert len(sl.shards(folder)) == 30
+        sl.build_index(folder)
+        assert len(sl.shards(folder)) == 30

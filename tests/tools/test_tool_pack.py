@@ -236,3 +236,19 @@ def test_columns_by_name_and_files_over_http(photos):
         pack(f"{server.url}/list.csv", photos / "web", key_column="id", label_column="n")
     expected = [{"__key__": "k_1", "jpg": b"2", "mask.png": b"3", "cls": b"7"}]
     assert read_back(photos / "out") == read_back(photos / "web") == expected
+
+
+@pytest.mark.parametrize("rows", ['1.jpg\t"so it goes\n2.jpg\ta disk of 5"\n', '"so\t1.jpg\nof 5"\t2.jpg\n'])
+def test_a_stray_quote_does_not_swallow_rows_silently(tmp_path, rows, recwarn):
+    header = "path\tcaption\n" if rows[0] == "1" else "caption\tpath\n"
+    sound = 'path,caption\n1.jpg,"two lines,\nof text"\n2.jpg,"of 1.jpg, again"\n'
+    write_files(tmp_path, {"1.jpg": "1", "2.jpg": "2", "stray.tsv": header + rows, "sound.csv": sound})
+    assert pack(tmp_path / "sound.csv", tmp_path / "a").samples == 2 and not recwarn
+    with pytest.warns(sl.ShardlineWarning, match="line 2: a quoted cell runs over lines that look like rows"):
+        pack(tmp_path / "stray.tsv", tmp_path / "b")
+
+
+def test_splits_taken_for_classes_warn(tmp_path):
+    source = write_files(tmp_path / "in", {"train/cat/1.jpg": "1", "train/dog/1.jpg": "2", "val/cat/1.jpg": "3"})
+    with pytest.warns(sl.ShardlineWarning, match="look like splits"):
+        assert pack(source, tmp_path / "out").classes == ["train", "val"]

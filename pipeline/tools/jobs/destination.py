@@ -13,6 +13,7 @@ from typing import Any
 from shardline.sources import compression
 from shardline.sources.errors import NotFoundError, ShardlineError, UsageError, WorkerError
 from shardline.sources.shards import SUFFIXES, Entry, shard_url, sidecar, update_manifest, write_shard
+from shardline.sources.shards.folders import dataset_prefix, journal_name
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.shards.shard_file import remove_sidecar
 from shardline.sources.shards.writer import parse_pattern
@@ -22,7 +23,6 @@ from shardline.sources.storage.urls import is_command, local_path
 from shardline.tools.jobs.journal import Journal, seal, unseal
 from shardline.tools.jobs.runner import Runner
 
-JOB_PREFIX = ".shardline-job"
 _SHARD_BYTES = 250_000_000
 _DEFAULT_NAME = re.compile(r"shard-\d{6,}\.tar(\.(gz|zst|xz|bz2))?")
 _UNFINISHED = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
@@ -96,8 +96,7 @@ class Destination:
             raise UsageError(f"{redact(out)} names another compression than {compress}. Leave one out.")
         self._url, self._pattern = pattern, parse_pattern(pattern)
         self.folder = sibling(pattern, "") or "./"
-        stem = re.sub(r"\.t\w+(\.\w+)?$", "", self._pattern.head.rpartition("/")[2] + self._pattern.tail)
-        self.prefix = "" if self._whole_folder or stem in ("shard-", "") else stem.rstrip("-_") + "-"
+        self.prefix = dataset_prefix(self._pattern.head.rpartition("/")[2] + self._pattern.tail)
         self._journal: Journal | None = None
         self._done: dict[int, bytes] = {}
         self.scratch: list[Journal] = []
@@ -117,7 +116,7 @@ class Destination:
     def claim(self, job: Mapping[str, Any], others: Sequence[str] = ()) -> None:
         """Begin or continue `job`, which also writes the files `others`. Nothing is replaced yet."""
         job = {**job, "names": basename(self._url), "checksums": self._checksums}
-        journal = Journal(self._storage, join(self.folder, f"{JOB_PREFIX}-{self.prefix}".rstrip("-") + "/"), job)
+        journal = Journal(self._storage, join(self.folder, journal_name(self.prefix) + "/"), job)
         names, differences, where = (
             sorted(names_in(self._storage, self.folder)),
             journal.differences(),

@@ -18,13 +18,14 @@ import msgpack
 from shardline.sources.errors import NotFoundError, ShardlineError, UsageError
 from shardline.sources.hashing import digest
 from shardline.sources.shards.background import concurrently
+from shardline.sources.shards.folders import JOB_FILE
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.storage import Storage, join, redact
 from shardline.sources.storage.urls import local_path
 from shardline.tools.jobs.runner import Runner
 
 VERSION = 1
-_JOB, _DONE = "job.json", ".done"
+_DONE = ".done"
 
 
 def dumps(value: Any) -> bytes:
@@ -65,7 +66,7 @@ class Journal:
     def differences(self) -> list[str] | None:
         """In what the job that was begun here differs from this one. None if there is no such job."""
         try:
-            stored = json.loads(self._storage.read(join(self.folder, _JOB)))
+            stored = json.loads(self._storage.read(join(self.folder, JOB_FILE)))
         except NotFoundError:
             return None
         except ValueError:
@@ -79,7 +80,7 @@ class Journal:
         if self.differences() != []:
             self.clear()
             try:
-                self._write(_JOB, json.dumps(self._job).encode())
+                self._write(JOB_FILE, json.dumps(self._job).encode())
             except OSError as error:
                 if isinstance(error, ShardlineError):
                     raise
@@ -114,7 +115,7 @@ class Journal:
 
     def clear(self) -> None:
         """Delete the folder: results before the files that they describe, and the job's name last."""
-        for name in sorted(names_in(self._storage, self.folder), key=lambda n: (n == _JOB, not n.endswith(_DONE))):
+        for name in sorted(names_in(self._storage, self.folder), key=lambda n: (n == JOB_FILE, not n.endswith(_DONE))):
             self._remove(name)
         if self._storage.is_local(self.folder):
             with suppress(OSError):

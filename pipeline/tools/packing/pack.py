@@ -29,6 +29,7 @@ from shardline.tools.packing.naming import IMAGES, File, Planned, unique_keys
 from shardline.tools.packing.trees import read_tree
 
 _LISTINGS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls")
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,9 @@ def pack(
         layout, planned = _find(storage, source, layout, compound, root, columns, destination, tally)
         given = None if classes is None else labels.load(storage, classes)
         numbers, names = labels.number((s.label for s in planned if s.label is not None), given, layout == "listing")
+        if layout == "classes" and given is None and names and {name.lower() for name in names} <= _SPLITS:
+            message = f"The classes are {names}, which look like splits. If they are, pack each folder by itself."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
         tasks, counts = _plan(planned, numbers, derive(seed, "pack") if shuffle else None, sizing, destination, tally)
         job = {
             "files, order or sizes": [hashlib.blake2b(task).hexdigest() for task in tasks],

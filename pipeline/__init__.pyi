@@ -1,0 +1,44 @@
+from shardline.pipeline import Pipeline as Pipeline
+from shardline.stages import PipelineStage as PipelineStage
+from . import stages as stages
+from shardline.builders.shards import shards as shards
+from shardline.builders.shards import mock as mock
+from shardline.builders.files import lines as lines
+from shardline.builders.files import jsonl as jsonl
+from shardline.builders.files import parquet as parquet
+from shardline.builders.files import records as records
+from shardline.builders.memory import dataset as dataset
+from shardline.builders.memory import tensors as tensors
+from shardline.builders.generated import generate as generate
+from shardline.builders.generated import iterable as iterable
+from shardline.builders.generated import reader as reader
+from shardline.sampler import Sampler as Sampler
+from shardline.builders.mixtures import mix as mix
+from shardline.builders.mixtures import interleave as interleave
+from shardline.builders.mixtures import concat as concat
+from shardline.config import from_config as from_config
+from . import distill as distill
+from . import testing as testing
+from . import tools as tools
+from . import trainers as trainers
+from shardline.sources.tar import split_name as split_name
+from shardline.stages.core.randomness import rng as rng
+from shardline.sources import image as image
+from shardline.sources import audio as audio
+from shardline.sources import video as video
+from shardline.sources.shards import ShardWriter as ShardWriter
+from shardline.sources.shards import build_index as build_index
+from shardline.sources.shards import RandomAccess as random_access
+from shardline.sources.storage import Cache as Cache
+from shardline.sources.storage import Transport as Transport
+from shardline.sources.limits import Limits as Limits
+from shardline.sources.errors import ShardlineError as ShardlineError
+from shardline.sources.errors import DataError as DataError
+from shardline.sources.errors import StaleIndexError as StaleIndexError
+from shardline.sources.errors import StateError as StateError
+from shardline.sources.errors import UsageError as UsageError
+from shardline.sources.errors import WorkerError as WorkerError
+from shardline.sources.errors import ShardlineWarning as ShardlineWarning
+
+__version__: str
+__all__ = ['Cache', 'DataError', 'Limits', 'Pipeline', 'PipelineStage', 'Sampler', 'ShardWriter', 'ShardlineError', 'ShardlineWarning', 'StaleIndexError', 'StateError', 'Transport', 'UsageError', 'WorkerError', 'audio', 'build_index', 'concat', 'dataset', 'distill', 'from_config', 'generate', 'image', 'interleave', 'iterable', 'jsonl', 'lines', 'mix', 'mock', 'parquet', 'random_access', 'reader', 'records', 'rng', 'shards', 'split_name', 'stages', 'tensors', 'testing', 'tools', 'trainers', 'video']
