@@ -129,9 +129,7 @@ def encode_audio(value: Any, extension: str) -> bytes:
     samples = samples if samples.dtype == np.int16 else samples.astype(np.float32)
     buffer, soundfile = io.BytesIO(), require("soundfile", "audio")
     with soundfile.SoundFile(buffer, "w", rate, len(samples), subtype, format=container) as file:
-        for start in range(
-            0, samples.shape[1], _BLOCK
-        ):  # One long write overflows the Vorbis encoder's stack.
+        for start in range(0, samples.shape[1], _BLOCK):  # One long write overflows the Vorbis encoder's stack.
             file.write(samples[:, start : start + _BLOCK].T)
     data = bytearray(buffer.getvalue())
     if container == "OGG":

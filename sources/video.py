@@ -276,9 +276,7 @@ def encode_video(value: Any, extension: str) -> bytes:
     buffer, container = io.BytesIO(), _CONTAINERS.get(extension, extension)
     with av.open(buffer, "w", container, container_options={"fflags": "+bitexact"}) as file:
         codec = "libvpx-vp9" if extension == "webm" else "libx264"
-        options = {"crf": "18", "b": "0", "threads": "1", "g": "60"} | (
-            {"bf": "0"} if extension == "avi" else {}
-        )
+        options = {"crf": "18", "b": "0", "threads": "1", "g": "60"} | ({"bf": "0"} if extension == "avi" else {})
         stream = file.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
         _, stream.height, stream.width, _ = images.shape
         stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"

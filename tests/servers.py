@@ -52,9 +52,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _running(
-    command: list[str], home: str, env: dict[str, str], ready: Callable[[], object]
-) -> Iterator[int]:
+def _running(command: list[str], home: str, env: dict[str, str], ready: Callable[[], object]) -> Iterator[int]:
     log = Path(home, "log")
     with log.open("wb") as output:
         process = subprocess.Popen(

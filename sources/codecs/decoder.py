@@ -28,9 +28,7 @@ class Decoder:
         """Decode one field, or raise an exception that says what is wrong with it."""
         raise NotImplementedError
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         """The same values as `decode` gives. If it raises, the engine finds the culprit with `decode`."""
         return [self.decode(data, seed, limits) for data, seed in zip(fields, seeds.tolist())]
 

@@ -70,9 +70,7 @@ class Function(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         return self.function(data)
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         # Not map(): a StopIteration from the function would end it early, and lose the other fields.
         return [self.function(data) for data in fields]
 

@@ -30,9 +30,7 @@ class Gzipped(Decoder):
         plain = _decompress(data, limits)
         return plain if self.inner is None else self.inner.decode(plain, seed, limits)
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         plain = [_decompress(data, limits) for data in fields]
         return plain if self.inner is None else self.inner.decode_all(plain, seeds, limits, allocate)
 

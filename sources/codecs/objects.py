@@ -34,9 +34,7 @@ class Msgpack(Decoder):
         except (ValueError, TypeError) as error:
             raise DataError(f"Not one whole msgpack value: {str(error) or type(error).__name__}") from None
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         with suppress(ValueError, TypeError):
             return list(map(_unpack, fields))
         return super().decode_all(fields, seeds, limits, allocate)

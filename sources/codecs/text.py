@@ -71,9 +71,7 @@ class Text(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> str:
         return decode_text(data)
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         joined = b"".join(fields)
         if 0 not in joined and (0xEF not in joined or BOM_UTF8 not in joined):
             with suppress(UnicodeDecodeError):
@@ -96,9 +94,7 @@ class Integer(Decoder):
                 "For names or fractions, give the field a decoder of its own, such as bytes.decode or float."
             ) from None
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         with suppress(ValueError):
             return list(map(int, fields))
         return super().decode_all(fields, seeds, limits, allocate)
@@ -111,9 +107,7 @@ class Json(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         return parse_json(data)
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         with suppress(*JSON_REFUSALS):
             return list(map(parse_strict_json, fields))
         return list(map(parse_json, fields))

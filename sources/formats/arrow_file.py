@@ -62,9 +62,7 @@ class ArrowStream(TableFile):
                 else:
                     self._prelude.append(span)
             if position + 8 < native.size():
-                raise DataError(
-                    f"{file.name} goes on after its Arrow stream ends. Keep one stream to a file."
-                )
+                raise DataError(f"{file.name} goes on after its Arrow stream ends. Keep one stream to a file.")
             schema = native.read_at(self._prelude[0][1] if self._prelude else 0, 0)
         self._schema = require("pyarrow.ipc", "parquet").open_stream(schema).schema
         self._check_columns(self._schema.names)

@@ -19,9 +19,7 @@ from shardline.sources.storage import Storage, Urls
 _DEFAULT_LIMITS = Limits()
 
 
-def open_records(
-    storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = _DEFAULT_LIMITS
-) -> Catalog:
+def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = _DEFAULT_LIMITS) -> Catalog:
     """List files of records, each a length and then that many bytes. The samples are those bytes.
 
     A file that ends inside a record is an error, after the records before it. Files may be compressed.

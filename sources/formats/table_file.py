@@ -70,9 +70,7 @@ class Source:
         if self.is_local:
             with self._storage.open(self._file.url) as stream:
                 if stream.descriptor is not None:
-                    native = (pyarrow.memory_map if mapped else pyarrow.OSFile)(
-                        f"/dev/fd/{stream.descriptor}"
-                    )
+                    native = (pyarrow.memory_map if mapped else pyarrow.OSFile)(f"/dev/fd/{stream.descriptor}")
                     self._file.check_size(native.size())
                     return native
         self.is_local = False

@@ -43,9 +43,7 @@ class Crop(Decoder):
 
         return torch.from_numpy(self._render(data, seed, limits, None).transpose(2, 0, 1))
 
-    def decode_all(
-        self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate
-    ) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         import torch
 
         if isinstance(self.size, int):
@@ -185,9 +183,7 @@ def center_crop(size: Size, resize: Size | None = None, antialias: bool = True) 
         resize: First give the image this shorter side, or this (height, width).
         antialias: As in `random_resized_crop`.
     """
-    return CenterCrop(
-        _shape(size), None if resize is None else _side_or_shape("resize", resize), bool(antialias)
-    )
+    return CenterCrop(_shape(size), None if resize is None else _side_or_shape("resize", resize), bool(antialias))
 
 
 def resize(size: Size, antialias: bool = True) -> Crop:

@@ -141,9 +141,7 @@ class ShardCatalog(Catalog):
     def _check_rows(self, part: int, rows: Numbers) -> int:
         count = 0 if self.counts is None else int(self.counts[part])
         if rows[0] < 0 or rows[-1] >= count:
-            raise UsageError(
-                f"Rows {rows[0]} to {rows[-1]} are not among the {count} known of {self.names[part]}."
-            )
+            raise UsageError(f"Rows {rows[0]} to {rows[-1]} are not among the {count} known of {self.names[part]}.")
         return count
 
     def _read(self, part: int, rows: Numbers, count: int) -> Reading:
@@ -173,9 +171,7 @@ class ShardCatalog(Catalog):
         neighbours: dict[int, list[int]] = {}
         if self.counts is not None:
             full, empty = np.flatnonzero(self.counts), np.flatnonzero(self.counts == 0)
-            for owner, part in zip(
-                full[np.maximum(0, full.searchsorted(empty) - 1)].tolist(), empty.tolist()
-            ):
+            for owner, part in zip(full[np.maximum(0, full.searchsorted(empty) - 1)].tolist(), empty.tolist()):
                 neighbours.setdefault(owner, []).append(part)
         return neighbours
 

@@ -64,9 +64,7 @@ def indexed_rows(shard: IndexedShard, reading: Reading, rows: Numbers) -> Iterat
     """Ascending rows of a compressed shard, checked against its sidecar."""
     count = shard.entry.samples
     runs = _aligned(shard, reading)
-    for chosen, run in rows_of(
-        runs, rows, count, lambda found: shard.stale(f"{count:,} samples became {found}")
-    ):
+    for chosen, run in rows_of(runs, rows, count, lambda found: shard.stale(f"{count:,} samples became {found}")):
         yield shard.verified(shard.table(int(chosen[0]), int(chosen[-1]) + 1), chosen, run)
 
 

@@ -130,9 +130,7 @@ def _match(pairs: Iterable[tuple[str, int]], folder: Folder) -> list[int | None]
         if path.startswith("pipe:"):  # only a name is taken from it
             path = next((word for word in path.split() if ".tar" in word or ".tgz" in word), "").strip("'\"")
         *parents, name = _segments(path) or [""]
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(parents[::-1], [*above, ""])) if a != b), len(parents)
-        )
+        shared = next((i for i, (a, b) in enumerate(zip(parents[::-1], [*above, ""])) if a != b), len(parents))
         # An absolute path may be where the data once lay. Another relative one means another shard.
         if shared == len(parents) or not folder.url or re.match(r"[/\\]|\w+:", path):
             score = 2 * shared + (shared == len(parents))
@@ -252,9 +250,7 @@ def given_counts(storage: Storage, folders: list[Folder], counts: Counts) -> lis
         for folder in folders:
             if pairs is None and not folder.searchable:
                 raise ValueError("no file can be found beside a command or a presigned URL")
-            found = (
-                _per_shard(storage, folder, str(counts)) if pairs is None else _by_name(pairs, folder, origin)
-            )
+            found = _per_shard(storage, folder, str(counts)) if pairs is None else _by_name(pairs, folder, origin)
             placed.update(zip(folder.parts, found))
         return [placed[part] for part in range(total)]
     except ValueError as error:

@@ -73,16 +73,12 @@ def build_index(
         for folder in (folders := group(distinct)):
             _home(distinct[folder.parts[0]], out)
             if len(set(folder.names)) < len(folder.names):
-                raise UsageError(
-                    f"Shards in {redact(folder.url)} differ only in their query, so cannot be indexed."
-                )
+                raise UsageError(f"Shards in {redact(folder.url)} differ only in their query, so cannot be indexed.")
         task = partial(_task, storage, options, out, checksums, overwrite)
         results: dict[str, Entry | DataError] = dict(run(task, distinct))
         for folder in folders:
             found = [results[distinct[part]] for part in folder.parts]
-            entries = [
-                e if isinstance(e, Entry) else manifest.unindexed(n) for n, e in zip(folder.names, found)
-            ]
+            entries = [e if isinstance(e, Entry) else manifest.unindexed(n) for n, e in zip(folder.names, found)]
             manifest.update_manifest(storage, index_folder(folder.url, out), entries, shards=folder.url)
     errors = [error for url in distinct if isinstance(error := results[url], DataError)]
     if errors:
@@ -108,13 +104,9 @@ def _home(url: str, out: str | os.PathLike[str] | None) -> str:
     """The folder for the shard's sidecar."""
     folder = group([url])[0]
     if not folder.url:
-        raise UsageError(
-            f"{redact(url)} cannot be indexed: it cannot be read by range. Pass the shard's URL."
-        )
+        raise UsageError(f"{redact(url)} cannot be indexed: it cannot be read by range. Pass the shard's URL.")
     if out is None and (not folder.searchable or url.lower().startswith(("http://", "https://"))):
-        raise UsageError(
-            f"An index cannot be written beside {redact(url)}. Pass a folder for it as out= (--out)."
-        )
+        raise UsageError(f"An index cannot be written beside {redact(url)}. Pass a folder for it as out= (--out).")
     return index_folder(folder.url, out)
 
 
@@ -137,8 +129,7 @@ def index_shard(
             file.write(data)
     except OSError as error:
         raise UsageError(
-            f"Cannot write the index into {redact(home)}: {error}. Pass another folder for it as out= "
-            "(--out)."
+            f"Cannot write the index into {redact(home)}: {error}. Pass another folder for it as out= (--out)."
         ) from None
     return entry
 
@@ -177,9 +168,5 @@ def _encode(name: str, layout: tar.Layout) -> tuple[Entry, bytes]:
     for start, first, last in zip(starts, bounds, bounds[1:]):
         keys, ends = layout.keys[start : start + PAGE], offsets[start : start + PAGE + 1]
         builder.add_page(keys, ends, records[first:last].tobytes(), members.field[first:last])
-    flags = (
-        COMPRESSED * layout.compressed
-        | CHECKSUMS * (members.crc32 is not None)
-        | INDIRECT * (not layout.plain)
-    )
+    flags = COMPRESSED * layout.compressed | CHECKSUMS * (members.crc32 is not None) | INDIRECT * (not layout.plain)
     return builder.finish(name, layout.size, flags)

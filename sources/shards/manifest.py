@@ -115,9 +115,7 @@ def unindexed(name: str) -> Entry:
     return Entry(name, 0, 0, sidecar.UNINDEXED, 0, 0)
 
 
-def update_manifest(
-    storage: Storage, folder: str, entries: Iterable[Entry] = (), *, shards: str | None = None
-) -> None:
+def update_manifest(storage: Storage, folder: str, entries: Iterable[Entry] = (), *, shards: str | None = None) -> None:
     """Make the manifest in `folder` agree with the shards and sidecars that exist, and with `entries`.
 
     Any number of processes may do this at once, with no lock. Each one writes, then lists the folder and
@@ -190,9 +188,7 @@ def names_in(storage: Storage, folder: str) -> set[str]:
         return set()
 
 
-def _inventory(
-    storage: Storage, folder: str, shards: str | None, heard_of: set[str]
-) -> tuple[set[str], set[str]]:
+def _inventory(storage: Storage, folder: str, shards: str | None, heard_of: set[str]) -> tuple[set[str], set[str]]:
     """The names of the shards that exist, and of those among them that have a sidecar."""
     listed = names_in(storage, folder)
     indexed = {name.removesuffix(sidecar.SUFFIX) for name in listed if name.endswith(sidecar.SUFFIX)}

@@ -126,9 +126,7 @@ class RandomAccess:
     def _find(self, key: str) -> list[tuple[int, int]]:
         with self._lock():
             if self._lookup is None:
-                hashes = np.fromiter(
-                    (hash(k) for keys in self._keys_by_shard() for k in keys), np.int64, len(self)
-                )
+                hashes = np.fromiter((hash(k) for keys in self._keys_by_shard() for k in keys), np.int64, len(self))
                 order = np.argsort(hashes, kind="stable")
                 self._lookup = hashes[order], order
         (hashes, order), catalog = self._lookup, self._open()[0]

@@ -151,9 +151,7 @@ class RangeRequest:
     def _scan(self, span: _Span) -> Reading:
         return self._shard.scan(span.table.offset(span.start), span.table.offset(span.stop))
 
-    def _sound_part(
-        self, span: _Span, reading: Reading
-    ) -> Generator[Run, None, tuple[int, DataError | None]]:
+    def _sound_part(self, span: _Span, reading: Reading) -> Generator[Run, None, tuple[int, DataError | None]]:
         """Yield a span's rows while they are what the index says. Return the row reached and any damage."""
         table, row, stop = span
         with closing(reading):
@@ -218,6 +216,4 @@ class RangeRequest:
         before_damage = [damaged for _, _, damaged in islice(found, 1, None)] + [False]
         for (key, cursor, damaged), unsure in zip(found, before_damage):
             if not damaged and (key not in keys or not (unsure or (key, cursor) in ends)):
-                raise self._shard.stale(
-                    f"the sample {key!r}, which ends at byte {cursor:,}, is not indexed there"
-                )
+                raise self._shard.stale(f"the sample {key!r}, which ends at byte {cursor:,}, is not indexed there")

@@ -122,9 +122,7 @@ class Builder:
             marks.append(zlib.crc32(key + b"\0", marks[-1]))
         blocks = [(offset - base) >> 9 for offset in offsets]
         if blocks[-1] >> 32 or len(marks) != len(blocks):
-            raise DataError(
-                f"The samples from {keys[0]!r} on cannot be indexed: 2 TiB in {PAGE}, or a NUL in a key."
-            )
+            raise DataError(f"The samples from {keys[0]!r} on cannot be indexed: 2 TiB in {PAGE}, or a NUL in a key.")
         spare = PAGE - len(keys)
         columns = _COLUMN.pack(*blocks, *blocks[-1:] * spare) + _COLUMN.pack(*marks, *marks[-1:] * spare)
         members = _WORD.pack(len(fields)) + records + _terminated(fields)
@@ -158,9 +156,7 @@ def parse_header(data: bytes, name: str, where: str) -> Entry:
         raise StaleIndexError(f"{where} is damaged, or is not a shardline index. {REINDEX}")
     _, version, flags, samples, size, tag, mark = _HEADER.unpack_from(data)
     if version != VERSION:
-        raise StaleIndexError(
-            f"{where} has format version {version}. Upgrade shardline, or pass index=False."
-        )
+        raise StaleIndexError(f"{where} has format version {version}. Upgrade shardline, or pass index=False.")
     return Entry(name, samples, size, flags, mark, tag)
 
 

@@ -66,9 +66,7 @@ def shard_url(pattern: str | os.PathLike[str], number: int) -> str:
     """The URL that `ShardWriter(pattern)` gives the shard that it writes after `number` others."""
     parsed = parse_pattern(pattern)
     if parsed.last is not None and parsed.first + number > parsed.last:
-        raise UsageError(
-            f"{redact(pattern)} has no name for shard {number}. Use a pattern such as train-%06d.tar."
-        )
+        raise UsageError(f"{redact(pattern)} has no name for shard {number}. Use a pattern such as train-%06d.tar.")
     return parsed.url(parsed.first + number)
 
 
@@ -159,9 +157,7 @@ class ShardWriter:
             if self._closed:
                 raise UsageError("This ShardWriter is closed.")
             if packed.key == self._last_key:
-                raise UsageError(
-                    f"The key {packed.key!r} comes twice in a row. Give each sample its own key."
-                )
+                raise UsageError(f"The key {packed.key!r} comes twice in a row. Give each sample its own key.")
             try:
                 self._add(packed)
             except BaseException as error:
@@ -176,9 +172,7 @@ class ShardWriter:
             self._commit()
         if self._file is None:
             if self._pattern.last is not None and self._number > self._pattern.last:
-                raise UsageError(
-                    f"The pattern ends at shard {self._pattern.last}. Leave its range open: {{000..}}."
-                )
+                raise UsageError(f"The pattern ends at shard {self._pattern.last}. Leave its range open: {{000..}}.")
             self._file = ShardFile(
                 self._storage,
                 self._pattern.url(self._number),

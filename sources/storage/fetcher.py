@@ -321,9 +321,7 @@ class Fetcher:
             if job.cancel.is_set:
                 raise Cancelled
             # Unlike a bytearray, a map costs nothing until written, and goes back to the system when freed.
-            page = (
-                self._spare.pop() if self._spare else memoryview(mmap.mmap(-1, self._page, mmap.MAP_PRIVATE))
-            )
+            page = self._spare.pop() if self._spare else memoryview(mmap.mmap(-1, self._page, mmap.MAP_PRIVATE))
             job.pages.append(page)
             return page
 

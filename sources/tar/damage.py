@@ -71,7 +71,4 @@ def is_hole(start: int, stop: int, origin: Callable[[], int]) -> bool:
     """
     if not 2 * BLOCK <= stop - start <= 4 * _RECORD:
         return True
-    return (
-        all(length % _RECORD for length in (stop - start - 2 * BLOCK, stop))
-        and (stop - origin()) % _RECORD != 0
-    )
+    return all(length % _RECORD for length in (stop - start - 2 * BLOCK, stop)) and (stop - origin()) % _RECORD != 0

@@ -33,11 +33,7 @@ class Links:
         if target is not None:
             return key, field, self._value(target), start, target[4], target[5]
         kind, option = ("hard", "--hard-dereference") if link.hard else ("symbolic", "--dereference")
-        why = (
-            "is no file in this shard"
-            if self._archive.ranged
-            else "a compressed or piped shard cannot reread"
-        )
+        why = "is no file in this shard" if self._archive.ranged else "a compressed or piped shard cannot reread"
         error = DataError(
             f"{self._archive.name}, offset {start:,}: {link.name!r} is a {kind} link to {link.target!r}, "
             f"which {why}. Pack the files with tar {option}."

@@ -47,9 +47,7 @@ def from_gnu(source: Bytes, header: bytes, data: int, size: int, limits: Limits)
     return _checked(_scan.number(header[483:495]), numbers, data, data + size)
 
 
-def from_pax(
-    source: Bytes, records: list[tuple[bytes, bytes]], data: int, size: int, limits: Limits
-) -> Sparse:
+def from_pax(source: Bytes, records: list[tuple[bytes, bytes]], data: int, size: int, limits: Limits) -> Sparse:
     values, stop = dict(records), data + size
     if values.get(b"GNU.sparse.major") == b"1":  # the map is at the start of the content, a number a line
         text, lines, count = bytearray(), 0, 0

@@ -164,9 +164,7 @@ class Walker:
         offset = self.position
         rest = self._source.peek(offset, BLOCK)
         if not offset and rest[257:262] != b"ustar" and b"\0" not in rest[:100]:
-            return Gap(
-                0, DataError(f"{self._name} is not a tar: it is short, and starts with {rest[:40]!r}.")
-            )
+            return Gap(0, DataError(f"{self._name} is not a tar: it is short, and starts with {rest[:40]!r}."))
         if rest:
             return Gap(offset, self._at(offset, f"the shard is truncated inside a header. {AGAIN}"))
         if self._archive.stop is not None or not self._source.reaches(offset):
@@ -182,11 +180,7 @@ class Walker:
             if self._archive.stop is None:
                 yield Boundary(start, marked=stop - start <= _LONGEST_MARKER and (stop - start) % BLOCK == 0)
             else:  # no sample's range ends in zeros
-                yield (
-                    Boundary(start)
-                    if stop == self._archive.stop == self._archive.size
-                    else Gap(start, zeroed)
-                )
+                yield (Boundary(start) if stop == self._archive.stop == self._archive.size else Gap(start, zeroed))
         elif not is_header(self._source.peek(stop, BLOCK)):
             text = f"zeros are followed, at {stop:,}, by bytes that are no tar header. {AGAIN}"
             yield self._gap(stop, self._at(start, text))
@@ -236,9 +230,7 @@ class Walker:
         if not self._source.reaches(stop):
             if member:  # so that a whole sample before it is not taken for the one that was cut
                 yield Batch([(*member[:2], None, *member[3:])], 0)
-            yield Gap(
-                entry.start, self._at(entry.start, f"the shard is truncated in {entry.name!r}. {AGAIN}")
-            )
+            yield Gap(entry.start, self._at(entry.start, f"the shard is truncated in {entry.name!r}. {AGAIN}"))
             return
         self.position = stop
         if member:
@@ -246,9 +238,7 @@ class Walker:
             nbytes = len(value) if isinstance(value, bytes) else 0
             yield Batch([member], nbytes, plain=not isinstance(value, (Link, DataError)))
         elif self._options.fields is None and size > self._options.limits.member_bytes:
-            yield Gap(
-                entry.start, self._over("member_bytes", size, repr(entry.name), entry.start), final=False
-            )
+            yield Gap(entry.start, self._over("member_bytes", size, repr(entry.name), entry.start), final=False)
 
     def _extended(self, entry: Entry) -> tuple[Entry, sparse.Sparse | None]:
         """Read a global header or a sparse map, if `entry` has one."""

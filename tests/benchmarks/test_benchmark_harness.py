@@ -187,9 +187,7 @@ def test_a_process_is_pinned_frozen_whole_and_cleaned_up():
 def test_pages_that_a_fork_shares_count_once():
     script = "import os; held = b'x' * 100_000_000; "
     script += "print(os.fork() or os._exit(len(os.read(0, 1))), flush=True); os.wait()"
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as parent:
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         total, files = memory.measure([parent.pid, int(parent.stdout.readline())])
     assert 100 < total - files < 130
     assert 0 < files < 50

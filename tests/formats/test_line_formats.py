@@ -129,9 +129,7 @@ def test_a_bad_line_far_into_a_file_is_counted_from_nearby(tmp_path, monkeypatch
     assert "line 4 from byte 99 (byte 104)" in str(scan(catalog, 1)[-1][0])
 
 
-@pytest.mark.parametrize(
-    "text", ['{"a":1}{"a":2}\n{"a":[{}\n,{}]}\n', '{"a":1} {"a":\n{}}\n', "{}{}\n{}{}\n"]
-)
+@pytest.mark.parametrize("text", ['{"a":1}{"a":2}\n{"a":[{}\n,{}]}\n', '{"a":1} {"a":\n{}}\n', "{}{}\n{}{}\n"])
 def test_values_must_fall_one_to_a_line(tmp_path, text):
     found = values(open_jsonl(Storage(), saved(tmp_path, f"{{}}\n{text}{{}}".encode())))
     assert found[0] == found[-1] == {}
@@ -205,9 +203,7 @@ def test_a_missing_cut_or_changed_file_is_an_error(tmp_path):
 
 def test_a_description_tells_data_apart_but_not_places(tmp_path):
     one, same, other = (saved(tmp_path, data, str(n)) for n, data in enumerate([b"a\n", b"a\n", b"b\n"]))
-    described = [
-        open_lines(Storage(), paths).describe() for paths in ([one, other], [same, other], [other, one])
-    ]
+    described = [open_lines(Storage(), paths).describe() for paths in ([one, other], [same, other], [other, one])]
     assert described[0] == described[1] != described[2]
 
 

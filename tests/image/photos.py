@@ -40,9 +40,7 @@ def opened(data, mode="RGB"):
 def rendered(image, box):
     image = image.crop((box.left, box.top, box.left + box.width, box.top + box.height))
     image = image.resize((box.resized_width, box.resized_height), Image.Resampling.BILINEAR)
-    image = image.crop(
-        (box.out_left, box.out_top, box.out_left + box.out_width, box.out_top + box.out_height)
-    )
+    image = image.crop((box.out_left, box.out_top, box.out_left + box.out_width, box.out_top + box.out_height))
     return ImageOps.mirror(image) if box.flip else image
 
 

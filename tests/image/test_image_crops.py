@@ -128,9 +128,7 @@ def random_box(rng, width, height):
 def test_any_box_in_any_orientation_matches_pillow_and_is_the_same_on_every_cpu():
     rng = random.Random(0)
     for seed in range(600):
-        stored = np.random.default_rng(seed).integers(
-            0, 256, (rng.randint(1, 99), rng.randint(1, 99), 3), np.uint8
-        )
+        stored = np.random.default_rng(seed).integers(0, 256, (rng.randint(1, 99), rng.randint(1, 99), 3), np.uint8)
         orientation = rng.randint(1, 8)
         whole = Image.fromarray(upright(stored, orientation))
         box = random_box(rng, *whole.size)

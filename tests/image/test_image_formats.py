@@ -223,9 +223,7 @@ def test_what_a_format_cannot_hold_is_refused(value, extension):
         encode_image(value, extension)
 
 
-@pytest.mark.parametrize(
-    "kind", ["JPEG orientation 6", "grey", "cmyk", "rgba png", "WEBP", "several pictures"]
-)
+@pytest.mark.parametrize("kind", ["JPEG orientation 6", "grey", "cmyk", "rgba png", "WEBP", "several pictures"])
 def test_shrink_keeps_the_picture_and_its_format(kind):
     data = KINDS[kind]()
     assert shrink(data, 123, 90) is data

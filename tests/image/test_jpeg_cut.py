@@ -116,9 +116,7 @@ def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.randint(1, 3)):
         at = rng.randrange(min(700, len(data)) if rng.random() < 0.5 else len(data))
-        data[at : at + rng.choice((1, 1, 1, 0, 9))] = rng.choice(
-            (rng.randbytes(1), rng.randbytes(1), b"\xff")
-        )
+        data[at : at + rng.choice((1, 1, 1, 0, 9))] = rng.choice((rng.randbytes(1), rng.randbytes(1), b"\xff"))
     return bytes(data)
 
 

@@ -74,7 +74,5 @@ def test_it_pickles_into_an_interpreter_without_torch(folder):
     data = RandomAccess(folder, transform=lambda sample: sample["cls"])
     assert data["000007"] == b"7"
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['000042'], 'torch' in sys.modules)"
-    done = subprocess.run(
-        [sys.executable, "-c", script], input=pickle.dumps(data), capture_output=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(data), capture_output=True, check=True)
     assert done.stdout.split() == [b"b'42'", b"False"]

@@ -116,9 +116,7 @@ def test_a_command_in_a_file_is_never_run(folder):
 def test_a_wrong_count_is_an_error(folder, counts, rows, found):
     (folder / "sizes.json").write_text(json.dumps(dict(zip(COUNTS, counts))))
     given = []
-    with pytest.raises(
-        StaleIndexError, match=rf"sizes\.json gives .*00001\.tar.*holds {found}.*shardline index"
-    ):
+    with pytest.raises(StaleIndexError, match=rf"sizes\.json gives .*00001\.tar.*holds {found}.*shardline index"):
         for run in opened(folder).read(1, np.array(rows)):
             given += run.values
     assert len(given) < len(rows)  # a consumer that stops at its last row has seen the error

@@ -184,9 +184,7 @@ def test_fuzzed_indexes_give_the_samples_or_our_error(tmp_path, monkeypatch, tar
             refused += 1
             continue
         if checksums_pass:
-            assert all(
-                value == sample or isinstance(value, DataError) for value, sample in zip(values, samples)
-            )
+            assert all(value == sample or isinstance(value, DataError) for value, sample in zip(values, samples))
         else:
             assert (values, keys) == (samples, [sample["__key__"] for sample in samples])
     assert refused > 50

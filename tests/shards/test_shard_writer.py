@@ -48,9 +48,7 @@ def test_tar_tarfile_webdataset_and_we_read_what_it_writes(tmp_path):
     wanted = {f"{s['__key__']}.{field}": s[field] for s in samples for field in ("bin", "a.b")}
     with tarfile.open(url) as archive:
         assert {member.name: archive.extractfile(member).read() for member in archive} == wanted
-    assert subprocess.run(["tar", "-xOf", url], capture_output=True, check=True).stdout == b"".join(
-        wanted.values()
-    )
+    assert subprocess.run(["tar", "-xOf", url], capture_output=True, check=True).stdout == b"".join(wanted.values())
     theirs = webdataset.WebDataset(url, shardshuffle=False)
     assert [{field: sample[field] for field in samples[0]} for sample in theirs] == samples
     assert everything(opened(url)) == samples
@@ -75,9 +73,7 @@ def test_same_bytes_by_every_route(tmp_path, suffix):
     samples, storage = make(70), Storage()
     write(tmp_path / "a" / f"%d.{suffix}", samples, max_count=40, checksums=True)
     urls = [shard_url(tmp_path / "b" / f"%d.{suffix}", n) for n in range(2)]
-    entries = [
-        write_shard(storage, url, samples[40 * n :][:40], checksums=True) for n, url in enumerate(urls)
-    ]
+    entries = [write_shard(storage, url, samples[40 * n :][:40], checksums=True) for n, url in enumerate(urls)]
     update_manifest(storage, str(tmp_path / "b"), entries)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert build_index(urls, checksums=True, overwrite=True) == entries
@@ -198,9 +194,7 @@ def test_many_processes_share_a_folder(tmp_path):
         jobs = [pool.submit(write, tmp_path / f"w{n}-%d.tar", make(9, 9 * n), max_count=3) for n in range(12)]
         assert all(len(job.result()) == 3 for job in jobs)
     assert list(listed(tmp_path).values()) == [3] * 36
-    assert [bare(sample)["__key__"] for sample in everything(opened(tmp_path))] == [
-        f"{n:06d}" for n in range(108)
-    ]
+    assert [bare(sample)["__key__"] for sample in everything(opened(tmp_path))] == [f"{n:06d}" for n in range(108)]
 
 
 def test_a_writer_repairs_the_manifest_that_it_overwrote(tmp_path):

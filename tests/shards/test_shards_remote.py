@@ -71,9 +71,7 @@ def test_presigned_urls_use_an_index_elsewhere(tmp_path, storage):
     write_plain(tmp_path / "d" / "0.tar", make(5))
     with serve(tmp_path) as server:
         build_index(f"{server.url}/d/0.tar?X-Amz-Signature=first", out=tmp_path / "index")
-        catalog = opened(
-            f"{server.url}/d/0.tar?X-Amz-Signature=second", storage=storage, index=tmp_path / "index"
-        )
+        catalog = opened(f"{server.url}/d/0.tar?X-Amz-Signature=second", storage=storage, index=tmp_path / "index")
         assert (catalog.known, everything(catalog)) == ("offsets", make(5))
 
 

@@ -161,9 +161,7 @@ def test_credentials_follow_a_redirect_only_on_their_host(tmp_path, data, option
 
     def redirect(request):
         near.append(request.headers["Authorization"])
-        return request.answer(
-            302, {"Location": "/next" if request.path == "/a.tar" else f"{other.url}/a.tar"}
-        )
+        return request.answer(302, {"Location": "/next" if request.path == "/a.tar" else f"{other.url}/a.tar"})
 
     with (
         serve(tmp_path, intercept=lambda r: far.append(r.headers["Authorization"])) as other,
@@ -196,9 +194,7 @@ def test_a_header_with_a_newline_is_refused_unquoted(tmp_path):
 
 
 def test_a_wrong_range_is_refused(tmp_path):
-    with serve(
-        tmp_path, intercept=lambda r: r.answer(206, {"Content-Range": "bytes 0-1/9"}, b"ab")
-    ) as server:
+    with serve(tmp_path, intercept=lambda r: r.answer(206, {"Content-Range": "bytes 0-1/9"}, b"ab")) as server:
         with small() as storage, pytest.raises(ReadError, match="another range"):
             storage.read(f"{server.url}/a.tar", 4, 6)
         assert server.requests == 1
@@ -208,14 +204,10 @@ def test_content_encoding_is_undone_in_a_chunked_answer_that_is_cut_once(tmp_pat
     packed, cuts = gzip.compress(data, 1), [100_000]
 
     def intercept(request):
-        request.wfile.write(
-            b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n"
-        )
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n")
         chunks = (packed[:1], packed[1:], b"")
         request.close_connection = bool(cuts)
-        request.wfile.write(
-            b"".join(b"%x\r\n%s\r\n" % (len(c), c) for c in chunks)[: cuts.pop() if cuts else None]
-        )
+        request.wfile.write(b"".join(b"%x\r\n%s\r\n" % (len(c), c) for c in chunks)[: cuts.pop() if cuts else None])
         return True
 
     with serve(tmp_path, intercept=intercept) as server, small() as storage:

@@ -131,9 +131,7 @@ def test_s3_in_workers(s3, method):
     url = upload(s3, "workers.tar")
     with small(s3.options) as storage:
         assert storage.read(url) == DATA
-        worker = multiprocessing.get_context(method).Process(
-            target=read_and_compare, args=(storage, url), daemon=True
-        )
+        worker = multiprocessing.get_context(method).Process(target=read_and_compare, args=(storage, url), daemon=True)
         worker.start()
         worker.join(60)
         assert worker.exitcode == 0 and storage.read(url) == DATA

@@ -47,9 +47,7 @@ def test_a_named_pipe(tmp_path):
         assert Storage().read(str(tmp_path / "fifo"), 3) == b"3456789"
 
 
-@pytest.mark.parametrize(
-    ("read_ahead", "connections", "ranges"), [(1, 1, True), (256 * KB, 4, True), (MB, 2, False)]
-)
+@pytest.mark.parametrize(("read_ahead", "connections", "ranges"), [(1, 1, True), (256 * KB, 4, True), (MB, 2, False)])
 def test_many_streams_in_any_order_never_deadlock(tmp_path, read_ahead, connections, ranges):
     data, rng = put(tmp_path / "a", 200_000), random.Random(0)
 
@@ -71,10 +69,7 @@ def test_many_streams_in_any_order_never_deadlock(tmp_path, read_ahead, connecti
         serve(tmp_path, ranges=ranges) as server,
         small(read_ahead=read_ahead, connections=connections) as storage,
     ):
-        spans = [
-            (start := rng.randrange(150_000), start + rng.randrange(50_000))
-            for _ in range(256 if ranges else 30)
-        ]
+        spans = [(start := rng.randrange(150_000), start + rng.randrange(50_000)) for _ in range(256 if ranges else 30)]
         streams = [[storage.open(f"{server.url}/a", *span), *span] for span in spans]
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(consume, [streams[:11], streams[11:]]))

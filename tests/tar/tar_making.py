@@ -36,9 +36,7 @@ def flat(samples):
 
 
 def numbered(n, size=20):
-    return [
-        (f"{i:06}", {"jpg": bytes([i % 255 + 1]) * size, "cls": b"%d" % i, "txt": b"t"}) for i in range(n)
-    ]
+    return [(f"{i:06}", {"jpg": bytes([i % 255 + 1]) * size, "cls": b"%d" % i, "txt": b"t"}) for i in range(n)]
 
 
 class _Trickle(ByteStream):

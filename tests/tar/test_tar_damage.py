@@ -29,9 +29,7 @@ def test_every_cut_is_an_error_after_the_whole_samples(storage, tmp_path):
         path = save(tmp_path, DATA[:cut])
         *kept, last = read(storage, path)
         assert last is None and kept == SAMPLES[: max((cut - 512) // 3072, 0)], cut
-        assert f"{path}, offset " in str(errors(storage, path)[0]) and "truncated" in str(
-            errors(storage, path)
-        )
+        assert f"{path}, offset " in str(errors(storage, path)[0]) and "truncated" in str(errors(storage, path))
 
 
 def test_a_count_or_the_option_stands_in_for_the_end_marker(storage, tmp_path):
@@ -171,9 +169,7 @@ def test_fuzz_with_valid_checksums_raises_only_our_errors(tmp_path, seed):
     edits += [(512, b"99999 a=b\n"), (512, b"11 size=-1\n\0"), (512, b"27 size=999999999999999999\n\0")]
     for _ in range(300):
         keys = rng.sample(["major", "map", "size", "offset", "numbytes", "realsize"], 3)
-        holes.pax_headers = {
-            f"GNU.sparse.{key}": rng.choice(["0", "1", "-1", "0,0", "9" * 30]) for key in keys
-        }
+        holes.pax_headers = {f"GNU.sparse.{key}": rng.choice(["0", "1", "-1", "0,0", "9" * 30]) for key in keys}
         data = random_shard(rng)[1] + pack([holes, link("l.a", "0.a")], tarfile.PAX_FORMAT)
         headers = [at for at in range(0, len(data), 512) if data[at + 257 : at + 262] == b"ustar"]
         data = bytearray(data)

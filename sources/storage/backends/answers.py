@@ -22,9 +22,7 @@ _SMALL = 64 << 10  # an unwanted body up to this size is read, to keep the conne
 class Answer(Body):
     """A response, whose body is read straight into the caller's buffer."""
 
-    def __init__(
-        self, pool: Connections, connection: Connection, response: http.client.HTTPResponse, url: str
-    ) -> None:
+    def __init__(self, pool: Connections, connection: Connection, response: http.client.HTTPResponse, url: str) -> None:
         self.url, self.status, self.headers = url, response.status, response.headers
         self.length, self.certain = response.length, bool(response.chunked)
         self._pool, self._response = pool, response
@@ -126,9 +124,7 @@ class Gunzipped(Body):
         except EOFError:
             raise Failure("the answer was cut short", transient=True) from None
         except (gzip.BadGzipFile, zlib.error):
-            raise Failure(
-                "the server says Content-Encoding: gzip, but the bytes are not sound gzip"
-            ) from None
+            raise Failure("the server says Content-Encoding: gzip, but the bytes are not sound gzip") from None
 
     def close(self) -> None:
         self._file.close()

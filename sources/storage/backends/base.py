@@ -107,9 +107,7 @@ class Backend(ABC):
     def remove(self, url: str) -> None:
         raise read_only(url)
 
-    def upload(
-        self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]
-    ) -> None:
+    def upload(self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]) -> None:
         """Make `file` appear whole at `url`, running each step through `retry`."""
         raise read_only(url)
 

@@ -45,9 +45,7 @@ class Clients:
 
         return Filesystem(options, self)
 
-    def filesystem(
-        self, key: str, make: Callable[[], Any], close: Callable[[Any], None] | None = None
-    ) -> Any:
+    def filesystem(self, key: str, make: Callable[[], Any], close: Callable[[Any], None] | None = None) -> Any:
         with self._lock:
             if key not in self._filesystems:
                 self._filesystems[key] = make(), close

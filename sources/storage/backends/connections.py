@@ -112,9 +112,7 @@ class Connection(http.client.HTTPConnection):
                 reason = describe(error)
                 if wire is not None:
                     wire.close()
-        raise Failure(
-            f"cannot connect{' to the proxy' if self.route.proxy else ''} ({reason})", unreachable=True
-        )
+        raise Failure(f"cannot connect{' to the proxy' if self.route.proxy else ''} ({reason})", unreachable=True)
 
 
 class Connections:

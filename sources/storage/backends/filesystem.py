@@ -158,9 +158,7 @@ class Filesystem(Backend):
             filesystem.info(path)
             filesystem.rm_file(path)
 
-    def upload(
-        self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]
-    ) -> None:
+    def upload(self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]) -> None:
         # fsspec commits a half-written file when it is closed, so only a hidden name is ever written to.
         hidden = f".{secrets.token_hex(6)}.tmp"
 

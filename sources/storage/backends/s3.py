@@ -153,9 +153,7 @@ class S3(Backend):
         self.stat(url)
         self._call(url, "delete_object")
 
-    def upload(
-        self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]
-    ) -> None:
+    def upload(self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]) -> None:
         size, mark = os.fstat(file.fileno()).st_size, secrets.token_hex(8)
         publish = partial(self._publish, url, mark, overwrite)
         if size <= _PART:
@@ -170,11 +168,7 @@ class S3(Backend):
                 body = os.pread(file.fileno(), step, start)
                 sent = retry(partial(call, "upload_part", UploadId=upload, PartNumber=number, Body=body))
                 parts.append({"PartNumber": number, "ETag": sent["ETag"]})
-            retry(
-                partial(
-                    publish, "complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts}
-                )
-            )
+            retry(partial(publish, "complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts}))
         except BaseException:
             with suppress(Exception):
                 call("abort_multipart_upload", UploadId=upload)

@@ -127,9 +127,7 @@ class Web(Backend):
             return Gunzipped(answer)
         if answer.encoding:
             answer.close()
-            raise Failure(
-                f"the server insists on Content-Encoding: {answer.encoding}. Serve it plain or as gzip"
-            )
+            raise Failure(f"the server insists on Content-Encoding: {answer.encoding}. Serve it plain or as gzip")
         answer.stat, answer.ranged = Stat(answer.length, answer.version), False
         return answer
 

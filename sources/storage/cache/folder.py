@@ -100,9 +100,7 @@ class CacheFolder:
         """The stem of the object's folders. It marks the dataset as in use, and drops other versions."""
         head, query = split_query(url)
         head = os.path.abspath(local_path(url)) if scheme(url) == "file" else redact(head)
-        kept = [
-            part for part in query[1:].split("&") if not _SIGNATURE.fullmatch(unquote(part.split("=")[0]))
-        ]
+        kept = [part for part in query[1:].split("&") if not _SIGNATURE.fullmatch(unquote(part.split("=")[0]))]
         dataset = os.path.join(self._root, _digest(re.sub(r"\d[^/]*$", "", head)))
         folder = os.path.join(dataset, _digest(f"{head}?{'&'.join(filter(None, kept))}"))
         version = _digest(f"{stat.size} {stat.version}")
