@@ -2,10 +2,13 @@
 
 from shardline.stages.agree import EndTogether
 from shardline.stages.batch import Batch, Unbatch
+from shardline.stages.buckets import BatchBy, Bucket
 from shardline.stages.core.stage import PipelineStage
 from shardline.stages.decode import Decode
 from shardline.stages.device import ToDevice
+from shardline.stages.distill import MixPairs, Pair, RecordTeacher, ReplayTeacher
 from shardline.stages.epochs import Repeat, Slice, WithEpoch, WithLength
+from shardline.stages.frames import EpisodeWindows, SampleWindows
 from shardline.stages.mixing.combination import Concat, Interleave
 from shardline.stages.mixing.mix import Mix
 from shardline.stages.mock import Mock
@@ -16,11 +19,8 @@ from shardline.stages.reading.subset import Subset
 from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
 from shardline.stages.shards import ListShards, ReadTar
 from shardline.stages.shuffle import Shuffle
-from shardline.stages.work.sample_stage import SampleStage
-from shardline.stages.buckets import BatchBy, Bucket
-from shardline.stages.distill import MixPairs, Pair, RecordTeacher, ReplayTeacher
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
-from shardline.stages.frames import EpisodeWindows, SampleWindows
+from shardline.stages.work.sample_stage import SampleStage
 
 __all__ = [
     "Batch",

@@ -165,7 +165,7 @@ def padding(folder: Path, length: int) -> tuple[float, int, int]:
 def _text(bench: Bench) -> Path:
     size = 200_000 if bench.quick else 8_000_000
     name = f"text-{size}-python-{platform.python_version()}"
-    return bench.cached(name, lambda folder: bench.call(write_text, folder, size, bench.quick))
+    return bench.cached(name, lambda folder: write_text(folder, size, bench.quick))  # Here: contenders are offline.
 
 
 def _sources(bench: Bench) -> Path:

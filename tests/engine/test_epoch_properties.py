@@ -106,8 +106,9 @@ def test_lanes_give_the_same_global_batches_on_any_world_size(tmp_path, seed):
     def global_batches(world):
         ranks = [
             read_with_workers(
-                lambda: case.pipeline(rank, world, 6).map(augment).batched(whole // world, collate=list), workers
-            )  # noqa: B023
+                lambda rank=rank: case.pipeline(rank, world, 6).map(augment).batched(whole // world, collate=list),
+                workers,
+            )
             for rank in range(world)
         ]
         steps = max(map(len, ranks))

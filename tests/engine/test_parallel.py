@@ -90,7 +90,7 @@ def test_errors_in_workers_keep_their_traceback_and_a_death_raises_at_once(urls)
             raise Odd("this", "that")
         if sample["__key__"] == "000025":
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.03 if sample["__key__"] < "000005" else 600 * (sample["__key__"] == "000023"))
+        time.sleep(600 if sample["__key__"] == "000023" else 0.03)  # slow enough that each is a task of its own
         return sample
 
     heard = []
