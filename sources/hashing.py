@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources import _mixing
+
 Seeds = NDArray[np.uint64]
 Numbers = NDArray[np.int64]
 
@@ -37,14 +39,14 @@ def derive(*parts: int | str) -> int:
 def spread(seed: int | Seeds, numbers: NDArray[Any] | int) -> Seeds:
     """One well-mixed seed for each number under one seed, or for each seed under one number."""
     if isinstance(numbers, int):
-        state: Seeds = np.asarray(seed, np.uint64) + np.uint64((numbers + 1) * _STEP & _MASK)
+        state: Seeds = np.array(seed, np.uint64, order="C")
+        _mixing.mix(state, 1, (numbers + 1) * _STEP & _MASK)
+    elif isinstance(seed, int):
+        state = numbers.astype(np.uint64, order="C")
+        _mixing.mix(state, _STEP, (seed + _STEP) & _MASK)
     else:
-        state = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_STEP) + np.asarray(seed, np.uint64)
-    state ^= state >> np.uint64(30)
-    state *= np.uint64(_FIRST)
-    state ^= state >> np.uint64(27)
-    state *= np.uint64(_SECOND)
-    state ^= state >> np.uint64(31)
+        state = np.ascontiguousarray(numbers.astype(np.uint64) * np.uint64(_STEP) + np.asarray(seed, np.uint64))
+        _mixing.mix(state, 1, _STEP)
     return state
 
 

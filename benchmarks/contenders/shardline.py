@@ -8,13 +8,15 @@ import torch  # noqa: F401 (a training script has imported it before the clock s
 
 import shardline as sl
 from benchmarks.contenders import RESIZE, SIDE, Job
+from benchmarks.contenders.bare_download import RANGE
 from shardline import shards
 
 
 def raw(job: Job) -> Any:
     options = dict(job.options)
     if "connections" in options:
-        options["transport"] = sl.Transport(connections=options.pop("connections"))
+        connections = options.pop("connections")  # with as many bytes in flight as the bare download has
+        options["transport"] = sl.Transport(connections=connections, read_ahead=connections * RANGE)
     return shards(job.dataset.pattern_at(job.base or str(job.dataset.folder)), seed=0, **options)
 
 

@@ -36,7 +36,7 @@ def _slow(bench: Bench, name: str, title: str, data: Dataset) -> Table:
     changes = _connections(16, "shardline", "download") | {"webdataset": {"take": take}}
     notes = {
         "webdataset": f"one connection, timed on its first {take} samples",
-        "shardline": "16 connections",
+        "shardline": "16 connections, and 16 x 8 MB of read-ahead",
     }
     notes["download"] = "limit: 8 MB ranges on 16 connections, no parsing"
     with servers.Faulty(bench, data.folder, latency=0.05, rate=25e6) as server:

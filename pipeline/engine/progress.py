@@ -221,7 +221,7 @@ class Progress:
                 if left == 1 and self._latest is current:
                     self._advance(current)
                 given = time.perf_counter()
-                runtime.waited += given - asked
+                runtime.waited += (waited := given - asked)
                 for current.taken, value in enumerate(values, 1):
                     yield value
                     if self._latest is not current and current in self._running:
@@ -229,6 +229,7 @@ class Progress:
                 del values, value
                 asked = time.perf_counter()
                 runtime.consumed += asked - given
+                runtime.feeds.note_pace(waited, asked - given)
                 if asked - posted > _POST_SECONDS:
                     posted = asked
                     self._post_counts()

@@ -41,7 +41,11 @@ class Crop(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> torch.Tensor:
         import torch
 
-        return torch.from_numpy(self._render(data, seed, limits, None).transpose(2, 0, 1))
+        jobs: list[jpeg.Job] = []
+        out = self._begin(data, seed, limits, None, jobs)
+        if jobs:
+            jpeg.decode_resized(jobs, limits)
+        return torch.from_numpy(out.transpose(2, 0, 1))
 
     def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
         import torch
@@ -49,12 +53,19 @@ class Crop(Decoder):
         if isinstance(self.size, int):
             return super().decode_all(fields, seeds, limits, allocate)
         room = allocate((*self.size, 3))
+        jobs: list[jpeg.Job] = []
         for data, seed, out in zip(fields, seeds.tolist(), room, strict=True):
-            self._render(data, seed, limits, out)
+            self._begin(data, seed, limits, out, jobs)
+        if jobs:
+            jpeg.decode_resized(jobs, limits)
         return list(torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0))
 
-    def _render(self, data: bytes, seed: int, limits: Limits, out: Pixels | None) -> Pixels:
+    def _begin(self, data: bytes, seed: int, limits: Limits, out: Pixels | None, jobs: list[jpeg.Job]) -> Pixels:
+        """The output. It is filled now, or, for an ordinary JPEG, by a job that is added to `jobs`."""
         header = jpeg.checked_header(data, limits)
+        if header is not None and header[3] == 4:
+            jpeg.decode(data, header, "CMYK", borrow=True)  # to find damage
+            header = None
         if header is not None:
             width, height, orientation, _, _ = header
         else:
@@ -67,7 +78,7 @@ class Crop(Decoder):
             out = np.empty((box.out_height, box.out_width, 3), np.uint8)
         plan = (box, width, height, orientation, self.antialias)
         if header is not None:
-            jpeg.decode_resized(data, header, plan, out, limits)
+            jobs.append(jpeg.prepare(data, header, plan, out))
         else:
             _resample.resample(plan, 1, pillow.rgb(image), 0, 0, out)
         return out

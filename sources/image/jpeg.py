@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from shardline.sources.limits import Limits
 
 Header = tuple[int, int, int, int, bool]
 """Upright width and height, EXIF orientation, components, and whether the end marker is there."""
+
+Job = tuple[bytes, Plan, int, tuple[int, int, int, int], tuple[int, int, int, int, int], Pixels]
+"""A JPEG, its plan, how much to shrink it, the region needed, what stands for a declined cut, and the output."""
 
 # From what reduction on libjpeg may decode at 1/2, 1/4 and 1/8. Its filter is not bilinear, so enough must
 # be left for the resize to keep the mean error under 1 of 255.
@@ -97,34 +100,32 @@ def _shrink(plan: Plan) -> int:
     return 8 if reduction >= _EIGHTH_FROM else 4 if reduction >= _QUARTER_FROM else 2
 
 
-def _decode_part(data: bytes, plan: Plan, shrink: int) -> tuple[Pixels, int, int]:
-    """Borrowed RGB pixels that cover the plan's box, and the stored (left, top) at which they start."""
-    stream: bytes | memoryview = data
-    needed = 4 * (len(data) + 4096)
-    room = _workspace.stream if needed <= _BUFFER_BYTES else np.empty(needed, np.uint8).data
-    cut = _jpeg_cut.cut(data, _resample.footprint(plan, shrink), shrink, _MOST_KEPT, _CHECK_BELOW, room)
-    if cut is not None:
-        length, left, top, width, height = cut
-        stream = room[:length]
-    else:
-        left = top = 0
-        width, height = (plan[2], plan[1]) if plan[3] >= 5 else (plan[1], plan[2])
-    width, height = -(-width // shrink), -(-height // shrink)
-    buffer = _workspace.pixels if width * height * 3 <= _BUFFER_BYTES else None
-    return _turbo()(stream, "RGB", False, False, height, width, 1, buffer), left, top
+def prepare(data: bytes, header: Header, plan: Plan, out: Pixels) -> Job:
+    """All that can be worked out for `decode_resized` before it starts. The JPEG must not be CMYK."""
+    shrink = _shrink(plan)
+    stored = (header[1], header[0]) if header[2] >= 5 else (header[0], header[1])
+    return data, plan, shrink, _resample.footprint(plan, shrink), (0, 0, 0, *stored), out
 
 
-def decode_resized(data: bytes, header: Header, plan: Plan, out: Pixels, limits: Limits) -> None:
-    """Fill `out` with the plan's box."""
-    if header[3] == 4:
-        decode(data, header, "CMYK", borrow=True)
-    else:
-        shrink = _shrink(plan)
+def decode_resized(jobs: Iterable[Job], limits: Limits) -> None:
+    """Fill each job's `out` with its plan's box.
+
+    Each decode empties the processor's cache, which makes the Python between two of them several times slower,
+    with the GIL held. So this loop does as little as it can.
+    """
+    turbo, cut, resample = _turbo(), _jpeg_cut.cut, _resample.resample
+    own_stream, own_pixels = _workspace.stream, _workspace.pixels
+    for data, plan, shrink, footprint, whole, out in jobs:
+        needed = 4 * (len(data) + 4096)
+        room = own_stream if needed <= _BUFFER_BYTES else np.empty(needed, np.uint8).data
+        length, left, top, width, height = cut(data, footprint, shrink, _MOST_KEPT, _CHECK_BELOW, room) or whole
+        if shrink > 1:
+            width, height = -(-width // shrink), -(-height // shrink)
+        buffer = own_pixels if width * height * 3 <= _BUFFER_BYTES else None
         try:
-            pixels, left, top = _decode_part(data, plan, shrink)
+            pixels = turbo(room[:length] if length else data, "RGB", False, False, height, width, 1, buffer)
         except ValueError as error:
             _refuse_damage(data, error)
+            resample(plan, 1, pillow.rgb(pillow.load(data, limits)[0]), 0, 0, out)
         else:
-            _resample.resample(plan, shrink, pixels, left, top, out)
-            return
-    _resample.resample(plan, 1, pillow.rgb(pillow.load(data, limits)[0]), 0, 0, out)
+            resample(plan, shrink, pixels, left, top, out)

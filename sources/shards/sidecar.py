@@ -81,7 +81,7 @@ def _is_sealed(data: bytes, seed: int = 0) -> bool:
 
 
 def _deflate(data: bytes) -> bytes:
-    packer = zlib.compressobj(6, zlib.DEFLATED, -12, 4)  # small tables: setting up costs more than a page
+    packer = zlib.compressobj(1, zlib.DEFLATED, -12, 4)  # small tables: setting up costs more than a page
     return packer.compress(data) + packer.flush()
 
 

@@ -74,6 +74,7 @@ class Fetcher:
         self._spare: list[memoryview] = []
         self._threads: set[threading.Thread] = set()
         self._reserved = self._running = 0
+        self._typical = self._budget // 2  # what a stream is taken to want until its size is known
         self._consumed = self._stopping = False
 
     def open(self, reader: Callable[[int, int], Reading], start: int, stop: int | None, eager: bool) -> Feed:
@@ -89,9 +90,7 @@ class Fetcher:
         """Whether the budget holds all that the open streams still want, and one more request."""
         with self._lock:
             self._dispatch()
-            wanted = sum(self._left(feed) if feed.parallel else 0 for feed in self._wanting)
-            wanted += sum(self._pages_for(feed, self._request) for feed in self._wanting if not feed.jobs)
-            return self._reserved + wanted + self._request <= self._budget
+            return self._reserved + sum(map(self._wanted, self._wanting)) + self._request <= self._budget
 
     def take(self, feed: Feed, limit: int) -> memoryview:
         """Up to `limit` of the next bytes, valid until the next call."""
@@ -205,6 +204,11 @@ class Fetcher:
 
     def _left(self, feed: Feed) -> int:
         return self._budget if feed.stop is None else -((feed.next - feed.stop) // self._page)
+
+    def _wanted(self, feed: Feed) -> int:
+        if feed.stop is not None:
+            return self._left(feed)
+        return 0 if feed.started else max(self._typical - feed.reserved, 0)
 
     def _share(self) -> int:
         """Pages per request, such that each stream in use can have two."""
@@ -332,6 +336,8 @@ class Fetcher:
             feed.parallel = reader.ranged and reader.size is not None
             end = job.filled if ended else reader.size
             if end is not None:
+                if feed.stop is None:
+                    self._typical = -((feed.start - end) // self._page)
                 feed.stop = end if feed.stop is None else min(feed.stop, end)
             if not feed.wants():
                 self._wanting.pop(feed, None)

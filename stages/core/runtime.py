@@ -93,6 +93,7 @@ class Runtime:
         self.watchdog.start()
         if self._passes == 1:
             self.pools.refresh()
+            self.feeds.begin_pass()
 
     def end_pass(self, next_epoch: int | None) -> None:
         """After a whole pass, keep the pools and what was read ahead for `next_epoch`; else nothing."""

@@ -29,6 +29,8 @@ class Windows(Flow):
 
     def chunks(self, at: Position) -> Chunks:
         position, number, given = at or (None, 0, 0)
+        heaps = self.context.runtime.feeds.heaps
+        heaps.window = max(heaps.window, self.size * self.context.layout.lanes // self.context.layout.world_size)
         with self.upstream.open(position) as stream:
             start, coming = stream.mark, [stream.take(self.size)]
             while any(coming):

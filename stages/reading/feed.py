@@ -1,4 +1,8 @@
-"""Reads run ahead of the consumer, on a thread for each lane, under one budget."""
+"""Reads run ahead of the consumer, on a thread for each lane, under one budget.
+
+A thread gains nothing while the consumer does little but wait and the reads are quick, as from the page cache.
+It then costs a hand-over and a cold processor cache for every chunk, so the consumer reads for itself.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,16 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from shardline.stages.core.flow import Chunk, Chunks
+from shardline.stages.reading.heap import READER, Heaps
 
 # Samples that are scanned but not yet taken. Small enough to stay in the processor's cache; what hides
 # a network's latency is the storage's own read-ahead.
 _BUDGET = 8 << 20
 _LINGER_SECONDS = 0.2
+# The consumer reads for itself while it waits this many times as long as it works, over so many seconds.
+_WAITING, _MEMORY_SECONDS = 3, 0.25
+# It stops for the rest of the pass when its reads have overrun a quick one's time by the slack.
+_QUICK_SECONDS, _SLACK_SECONDS = 0.005, 0.03
 
 
 class Feed:
@@ -30,7 +39,7 @@ class Feed:
         self._held = self.credit = 0
         self._changed = threading.Condition()
         self._error: BaseException | None = None
-        self.finished = self._closed = False
+        self.finished = self._closed = self._in_caller = False
         self.thread: threading.Thread | None = None
 
     def _has_room(self, fraction: float) -> bool:
@@ -40,39 +49,71 @@ class Feed:
     def wake(self) -> None:
         """Read on, if half the room is free: waking the thread for every chunk would cost more."""
         with self._changed:
-            if self.finished or self._closed or not self._has_room(0.5):
+            if self.finished or self._closed or self._feeds.unaided or not self._has_room(0.5):
                 return
             if self.thread is None:
-                self.thread = threading.Thread(target=self._fill, name="shardline-read", daemon=True)
+                self.thread = threading.Thread(target=self._fill, name=READER, daemon=True)
                 self.thread.start()
             self._changed.notify_all()
 
-    def _fill(self) -> None:
+    def _read(self) -> None:
+        """Queue one more chunk, or note the end or the error."""
         try:
-            for chunk in self._chunks:
-                with self._changed:
-                    self._queue.append(chunk)
-                    self._held += len(chunk.items)
-                    del chunk
-                    self._changed.notify_all()
-                    if not self._changed.wait_for(lambda: self._closed or self._has_room(1), _LINGER_SECONDS):
-                        self.thread = None
-                        return
-                    if self._closed:
-                        break
-            self._chunks.close()
+            chunk = next(self._chunks, None)
         except BaseException as error:
-            self._error = error
+            chunk, self._error = None, error
+        if chunk is not None:
+            self._feeds.heaps.note(len(chunk.items), len(chunk.items) * self._item_bytes())
         with self._changed:
-            self.finished = True
+            if chunk is None:
+                self.finished = True
+            elif not self._closed:
+                self._queue.append(chunk)
+                self._held += len(chunk.items)
             self._changed.notify_all()
+
+    def _fill(self) -> None:
+        while not self.finished:
+            self._read()
+            with self._changed:
+                room = self.finished or self._changed.wait_for(
+                    lambda: self._closed or self._has_room(1), _LINGER_SECONDS
+                )
+                if self._closed:
+                    break
+                if not room or self._feeds.unaided:
+                    self.thread = None
+                    self._changed.notify_all()
+                    return
+        self._chunks.close()
+
+    def read_here(self, items: int) -> None:
+        """Read on the caller's thread until so many items are held, as long as that is the better way."""
+        while True:
+            with self._changed:
+                if self._held >= items or self.thread or self.finished or self._closed or not self._feeds.unaided:
+                    return
+                self._in_caller = True
+            start = time.perf_counter()
+            try:
+                self._read()
+            finally:
+                with self._changed:
+                    self._in_caller, closed = False, self._closed
+                if closed:
+                    self._chunks.close()
+            self._feeds.note_read(time.perf_counter() - start)
+            if self._error is not None and not isinstance(self._error, Exception):
+                raise self._error  # Ctrl-C cannot wait for its turn.
 
     def take(self) -> Chunk | None:
         """The next chunk, or None at the end. An error comes after the chunks that preceded it."""
-        with self._changed:
-            if not self._queue:
+        while not (self._queue or self.finished or self._closed):
+            self.read_here(self._held + 1)
+            with self._changed:
                 self.wake()
-                self._changed.wait_for(lambda: self._queue or self.finished or self._closed)
+                self._changed.wait_for(lambda: self._queue or self.finished or self._closed or not self.thread)
+        with self._changed:
             if not self._queue:
                 error, self._error = self._error, None
                 if error is not None:
@@ -92,9 +133,9 @@ class Feed:
             self._closed = True
             self._queue.clear()
             self._changed.notify_all()
-            thread = self.thread
+            thread, idle = self.thread, not (self.thread or self._in_caller)
         self._feeds.forget(self, thread)
-        if thread is None:
+        if idle:
             self._chunks.close()
 
 
@@ -105,12 +146,33 @@ class _Parked(NamedTuple):
 
 
 class Feeds:
-    """A pipeline's feeds, with those that were started early for the next epoch or cycle."""
+    """A pipeline's feeds, with those that were started early for the next epoch or cycle.
+
+    Attributes:
+        unaided: Whether the consumer now reads for itself.
+    """
 
     def __init__(self) -> None:
         self.open: set[Feed] = set()
         self._parked: dict[Hashable, _Parked] = {}
         self._ending: list[threading.Thread] = []
+        self.heaps = Heaps()
+        self._waiting, self._slack, self.unaided = 0.0, _SLACK_SECONDS, True
+
+    def begin_pass(self) -> None:
+        """Give reading without a thread a new chance."""
+        self._slack, self.unaided = _SLACK_SECONDS, self._waiting >= 0
+
+    def note_read(self, seconds: float) -> None:
+        """Hear how long the consumer took to read a chunk."""
+        # One long pause may be the garbage collector's, so it counts as no more than a slow read.
+        self._slack = min(self._slack + max(_QUICK_SECONDS - seconds, -2 * _QUICK_SECONDS), _SLACK_SECONDS)
+        self.unaided = self.unaided and self._slack > 0
+
+    def note_pace(self, waited: float, worked: float) -> None:
+        """Hear how long the consumer waited for some items, and then worked on them."""
+        self._waiting = max(min(self._waiting + waited - _WAITING * worked, _MEMORY_SECONDS), -_MEMORY_SECONDS)
+        self.unaided = self._waiting >= 0 and self._slack > 0
 
     def start(self, chunks: Chunks, item_bytes: Callable[[], float]) -> Feed:
         """Begin to read `chunks`."""
@@ -134,6 +196,7 @@ class Feeds:
         feeds = [parked.feed for parked in self._parked.values() if parked.lane == lane]
         for feed in feeds:
             feed.credit += -(-items // len(feeds))
+            feed.read_here(feed.credit)
             feed.wake()
 
     def drop_parked(self, unless_epoch: int | None = None) -> bool:

@@ -45,15 +45,27 @@ class Reader:
     ) -> Generator[tuple[Request, Iterator[Run]], None, None]:
         """Each request with its runs. Later requests are started while the storage has room for them."""
         started: deque[tuple[Request, Reading]] = deque()
+        storage, coming = self._storage, True
+
+        def start_more() -> None:
+            nonlocal coming
+            while coming and (not started or (len(started) < _MOST_OPEN and storage and storage.has_room())):
+                if (request := next(requests, None)) is None:
+                    coming = False
+                else:
+                    started.append((request, _attempt(start, request)))
+
+        def runs(request: Request, reading: Reading) -> Iterator[Run]:
+            for run in _split_at_damage(self._counted(reading, part(request))):
+                yield run
+                start_more()  # Room comes as a long part nears its end.
+
         try:
             while True:
-                while not started or (len(started) < _MOST_OPEN and self._storage and self._storage.has_room()):
-                    if (request := next(requests, None)) is None:
-                        break
-                    started.append((request, _attempt(start, request)))
+                start_more()
                 if not started:
                     return
-                yield started[0][0], _split_at_damage(self._counted(started[0][1], part(started[0][0])))
+                yield started[0][0], runs(*started[0])
                 started.popleft()[1].close()
         finally:
             for _, reading in started:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from shardline.stages.work.room import Room, Slabs
 
 PART = 32
 """The most samples of a batch that go through the stages together, so that they stay in the cache."""
+_QUICK_SECONDS = 30e-6  # Samples that take less are small, and many more fit.
 
 
 class Work(NamedTuple):
@@ -85,17 +86,23 @@ class Runner:
 
     def __init__(self, stages: Sequence[Any], slabs: Slabs, seeds_globals: bool) -> None:
         self._stages, self._slabs, self._seeds_globals = stages, slabs, seeds_globals
+        self._part = PART
 
     def run(self, program: Program, items: Items) -> Outcome:
         """Do all the work on `items`."""
         if not program.inner:
             return self.steps(program, program.steps, items)
         groups, rooms = items.values, self.rooms(items)
-        parts = [
-            [self.steps(program, program.inner, group[at : at + PART], room, at) for at in range(0, len(group), PART)]
-            for group, room in zip(groups, rooms)
-        ]
+        parts = [list(self._in_parts(program, group, room)) for group, room in zip(groups, rooms)]
         return self.finish(program, items, rooms, parts)
+
+    def _in_parts(self, program: Program, group: Items, room: Room) -> Iterator[Outcome]:
+        start = 0
+        while start < len(group):
+            part, began = group[start : start + self._part], time.perf_counter()
+            yield self.steps(program, program.inner, part, room, start)
+            start, quick = start + len(part), time.perf_counter() - began < len(part) * _QUICK_SECONDS
+            self._part = 8 * PART if quick else PART
 
     def rooms(self, items: Items) -> list[Room]:
         """A room for each group."""

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, BinaryIO, TypeVar
 
 from fsspec.asyn import get_loop
@@ -42,6 +42,12 @@ def _close(filesystem: Any) -> None:
     if creator := getattr(filesystem, "_s3creator", None):
         with suppress(Exception):
             asyncio.run_coroutine_threadsafe(creator.__aexit__(None, None, None), get_loop()).result(2)
+
+
+@cache
+def _loader() -> Any:
+    """botocore's description of S3, which takes most of the time of making a client, is parsed once."""
+    return require("botocore.loaders", "s3").create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 def _version(answer: Mapping[str, Any]) -> str | None:
@@ -97,6 +103,9 @@ class S3(Backend):
     def _make(self) -> Any:
         filesystem = require("s3fs", "s3").S3FileSystem(**{**self._options, "skip_instance_cache": True})
         filesystem.retries = 1
+        if filesystem.session is None:
+            filesystem.session = require("aiobotocore.session", "s3").AioSession(**filesystem.kwargs)
+            filesystem.session.register_component("data_loader", _loader())
         return filesystem
 
     def _call(self, url: str, method: str, *, keyed: bool = True, **arguments: Any) -> Any:
