@@ -17,7 +17,7 @@ from shardline.stages.reading.ranks import ranks_on_node
 from shardline.stages.work.sample_stage import SampleStage
 
 # Beyond this many threads they would queue for the GIL: see the estimate in docs/benchmarks.md.
-MOST_THREADS = 32
+MOST_THREADS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -235,6 +235,11 @@ static void stamp(Walk *w) {
 static void announce(const Walk *w) {
 #ifdef POSIX_FADV_WILLNEED
     int64_t size = (w->goal < w->end ? w->goal : w->end) - w->position;
+#ifdef RWF_NOWAIT /* The advice costs a tenth of a read from the page cache, so see first if the end is there. */
+    char last;
+    if (size > 0 && preadv2(w->fd, &(struct iovec){&last, 1}, 1, (off_t)(w->position + size - 1), RWF_NOWAIT) == 1)
+        return;
+#endif
     if (size > 0) (void)posix_fadvise(w->fd, (off_t)w->position, (off_t)size, POSIX_FADV_WILLNEED);
 #else
     (void)w;

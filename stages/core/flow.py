@@ -6,8 +6,10 @@ tell the position after each of its items, so positions stay right through any a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardline.sources.errors import StateError
@@ -34,6 +36,19 @@ class Chunk(NamedTuple):
         """The chunk with only the items at `numbers`, which ascend."""
         after = self.after
         return Chunk(self.items.pick(numbers), lambda taken: after(int(numbers[taken - 1]) + 1))
+
+    @staticmethod
+    def join(chunks: Sequence[Chunk]) -> Chunk:
+        """Successive chunks of a stream as one."""
+        if len(chunks) == 1:
+            return chunks[0]
+        afters, starts = [chunk.after for chunk in chunks], [0, *accumulate(len(chunk.items) for chunk in chunks)]
+
+        def after(taken: int) -> Position:
+            number = max(bisect_left(starts, taken) - 1, 0)
+            return afters[number](taken - starts[number])
+
+        return Chunk(Items.join([chunk.items for chunk in chunks]), after)
 
 
 Chunks = Generator[Chunk, None, None]

@@ -32,7 +32,8 @@ class Tokenize(SampleStage):
     _encoder: Encoder = dataclasses.field(init=False, repr=False)
 
     # The tokenizer's own threads share a task's documents, and wait for the longest.
-    task_seconds: ClassVar[float] = 0.1
+    task_seconds: ClassVar[float] = 0.25
+    gathers: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -55,6 +55,7 @@ class Apply(Passing):
             if upstream.count == ENDLESS:
                 self.count = self.total = ENDLESS
         self._size, self._task_seconds = 1, max(bound.stage.task_seconds for bound in (*inner, *stages))
+        self._gathers = any(bound.stage.gathers for bound in stages)
 
     @staticmethod
     def after(upstream: Flow, stage: SampleStage, context: Context, inner: tuple[Bound, ...] = ()) -> Flow:
@@ -118,14 +119,11 @@ class Apply(Passing):
             while not ended and (len(running) < least_tasks or held < least_items):
                 if added >= 2 and running[0][2].done():
                     break
-                try:
-                    chunk = stream.pull(self._size)
-                except Exception as raised:
-                    chunk, error = None, raised
+                chunk, error = self._task(stream)
                 if chunk:
                     running.append((chunk.after, len(chunk.items), pool.submit(program, chunk.items)))
                     added, held = added + 1, held + len(chunk.items)
-                ended = not chunk
+                ended = not chunk or error is not None
                 del chunk
             if not running:
                 break
@@ -136,6 +134,17 @@ class Apply(Passing):
             yield running[0][0], running[0][1], running.popleft()[2].result()
         if error is not None:
             raise error
+
+    def _task(self, stream: Stream) -> tuple[Chunk | None, Exception | None]:
+        """The items of the next task, if any are left, and the error that follows them."""
+        chunks, missing, error = [], self._size, None
+        try:
+            while missing > 0 and (chunk := stream.pull(missing)):
+                chunks.append(chunk)
+                missing = missing - len(chunk.items) if self._gathers else 0
+        except Exception as raised:
+            error = raised
+        return Chunk.join(chunks) if chunks else None, error
 
     def _account(self, outcome: Outcome, count: int) -> BaseException | None:
         """Count the work and apply `on_error`. Returns what must be raised after the items."""

@@ -45,6 +45,8 @@ class SampleStage(PipelineStage):
     pooled: ClassVar[bool] = True
     # Tasks are sized by time. Since every sample has its own seed, their size changes no result.
     task_seconds: ClassVar[float] = 0.01
+    # If true, a pool's task waits for items until it has that size, however few of them come at a time.
+    gathers: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_on_error(self.on_error)
