@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import cProfile
+import pstats
 import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -64,6 +68,21 @@ def pairs(job: Job, seconds: float) -> list[list[tuple[float, float]]]:
     return found
 
 
+def profiled(job: Job) -> float:
+    """The percentage of a pass on one thread that cProfile finds in the counts, the marks and the clock."""
+    from benchmarks.contenders.shardline import train
+
+    pipeline, profile = train(job), cProfile.Profile()
+    profile.runcall(deque, pipeline, 0)
+    found: Any = pstats.Stats(profile)
+    own = sum(
+        seconds
+        for (file, _, name), (_, _, _, seconds, _) in found.stats.items()
+        if file.endswith(("core/meter.py", "core/watchdog.py")) or "perf_counter" in name
+    )
+    return float(100 * own / found.total_tt)
+
+
 def run(bench: Bench) -> Iterator[Table]:
     job = Job("train", bench.data.photos(), workers=len(bench.cores))
     measured = bench.call(pairs, job, 0 if bench.quick else 15 * bench.rounds)
@@ -75,4 +94,6 @@ def run(bench: Bench) -> Iterator[Table]:
     costs = [100 * (without[0] / counting[0] - 1) for counting, without in measured]
     table.lines[0].note = f"the pairs' costs range from {min(costs):.1f}% to {max(costs):.1f}%"
     table.require("% of time, the median over the pairs", statistics.median(costs), at_most=2)
+    share = bench.call(profiled, replace(job, workers=0))
+    table.require("% of time by cProfile, which timing noise does not swamp", share, at_most=2)
     yield table

@@ -122,6 +122,15 @@ def sources(folder: Path, mixed: bool) -> Callable[[], int]:
     return lambda: sum(len(labels) for _, labels in batches)
 
 
+def photo_sources(paths: tuple[Path, ...], mixed: bool) -> Callable[[], int]:
+    import shardline as sl
+
+    samples = sl.mix([sl.shards(path, index=False) for path in paths]) if mixed else sl.shards(paths, index=False)
+    crops = samples.shuffle(1000).decode(jpg=sl.image.random_resized_crop(224, flip=True))
+    batches = crops.to_tuple("jpg", "cls").batched(64).parallel()
+    return lambda: sum(len(labels) for _, labels in batches)
+
+
 @functools.cache
 def _warm(make: Callable[..., Callable[[], int]], *arguments: Any) -> Callable[[], int]:
     one_pass = make(*arguments)
@@ -217,7 +226,17 @@ def _mixture(bench: Bench) -> Table:
     return table
 
 
+def _photo_mixture(bench: Bench) -> Table:
+    paths, mixed = tuple(bench.data.photos(SOURCES, 2 if bench.quick else 48).paths), f"a mix of {SOURCES}"
+    table = Table("wide_mix_photos", f"A mix of {SOURCES} sources on the JPEG training recipe", "samples/s", ONE)
+    table.method = "local shards without an index; one source has the same shards; default read-ahead"
+    _race(bench, table, {ONE: (photo_sources, paths, False), mixed: (photo_sources, paths, True)}, show_memory=True)
+    table.require(f"{mixed} / {ONE}", table.ratio(mixed, ONE), at_least=0.8)
+    return table
+
+
 def run(bench: Bench) -> Iterator[Table]:
     yield _tokenizing(bench)
     yield _whole_samples(bench)
     yield _mixture(bench)
+    yield _photo_mixture(bench)

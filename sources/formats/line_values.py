@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from shardline.sources.codecs.text import (
     JSON_REFUSALS,
     parse_json,
@@ -17,6 +15,7 @@ from shardline.sources.codecs.text import (
     parse_strict_json_series,
 )
 from shardline.sources.errors import DataError
+from shardline.sources.formats import _lines
 from shardline.sources.formats.files import impostor
 from shardline.sources.formats.newlines import Charset, Lines
 
@@ -75,7 +74,7 @@ class JsonValues(TextValues):
 
     def parse_all(self, lines: Lines, encoding: str) -> list[Any] | None:
         try:
-            if encoding == "utf-8" and _all_in_braces(lines):
+            if encoding == "utf-8" and _lines.all_in_braces(lines.data, lines.edges):
                 # No value has "}" and then "{", so none spans lines, and an equal count means one on each.
                 values = parse_strict_json_series(lines.data)
                 return values if len(values) == len(lines.edges) - 1 else None
@@ -107,13 +106,3 @@ class JsonValues(TextValues):
             if len(starts) > 1 or (starts and not re.match(r"\[\s*\{", starts[0])):
                 return None, itertools.chain(seen, batches)
         return _ARRAY if starts else None, iter(seen)
-
-
-def _all_in_braces(lines: Lines) -> bool:
-    data, edges = np.frombuffer(lines.data, np.uint8), lines.edges - lines.edges[0]
-    if not (data[edges[:-1]] == ord("{")).all():
-        return False
-    last = edges[1:] - 1
-    last -= data[last] == 10
-    last -= data[last] == 13
-    return bool((data[last] == ord("}")).all())

@@ -11,10 +11,11 @@ import numpy as np
 
 from shardline.sources.codecs.charset import sniff_charset
 from shardline.sources.errors import UsageError
+from shardline.sources.formats import _lines
 from shardline.sources.formats.content import CHUNK_BYTES
 from shardline.sources.hashing import Numbers
 
-_WIDE = {"utf-16-le": "<u2", "utf-16-be": ">u2", "utf-32-le": "<u4", "utf-32-be": ">u4"}
+_WIDE = {"utf-16-le": 2, "utf-16-be": 2, "utf-32-le": 4, "utf-32-be": 4}
 
 
 class Charset(NamedTuple):
@@ -26,7 +27,7 @@ class Charset(NamedTuple):
     @property
     def unit(self) -> int:
         """The bytes in a newline."""
-        return np.dtype(_WIDE.get(self.encoding, "u1")).itemsize
+        return _WIDE.get(self.encoding, 1)
 
 
 class Lines(NamedTuple):
@@ -98,8 +99,5 @@ def split_lines(chunks: Iterator[bytes], offset: int, charset: Charset) -> Itera
 
 
 def _line_starts(data: bytes, charset: Charset) -> Numbers:
-    units = np.frombuffer(data, _WIDE.get(charset.encoding, "u1"), len(data) // charset.unit)
-    ends = units[:-1] == 10
-    if b"\r" in data:
-        ends |= (units[:-1] == 13) & (units[1:] != 10)
-    return np.append(0, (np.flatnonzero(ends) + 1) * charset.unit)
+    unit = charset.unit
+    return np.frombuffer(_lines.starts(data, unit, unit - 1 if charset.encoding.endswith("-be") else 0), np.int64)

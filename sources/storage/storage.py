@@ -191,7 +191,7 @@ class Storage:
                 return stream.readall()
         _check_range(url, start)
         live, view, filled = self._live(), memoryview(bytearray(max(0, stop - start))), 0
-        new_reader = partial(Reader, live.session) if self._direct(url) else live.reader
+        new_reader = partial(Reader, live.session) if self.is_direct(url) else live.reader
         with live.calling(), closing(new_reader(url, start, stop)) as reader:
             while count := reader.readinto(view[filled:]):
                 filled += count
@@ -202,7 +202,7 @@ class Storage:
         _check_range(url, start)
         live = self._live()
         stream: ByteStream
-        if self._direct(url):
+        if self.is_direct(url):
             stream = LocalStream(live.session, url, start, stop)
         else:
             # Standard input can be read only once, so a stream that is merely opened must leave it alone.
@@ -212,7 +212,8 @@ class Storage:
             live.streams.add(stream)
         return stream
 
-    def _direct(self, url: str) -> bool:
+    def is_direct(self, url: str) -> bool:
+        """Whether `url` is read on the caller's thread, so that opening it early gains nothing."""
         return self.is_local(url) and not (self.cache and self.cache.local)
 
     def file(self, url: str) -> BinaryIO:

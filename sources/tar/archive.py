@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import weakref
 from collections.abc import Iterator
 
 from shardline.sources import compression
@@ -13,6 +14,14 @@ from shardline.sources.tar import _scan
 
 BLOCK = 512
 NO_END = 1 << 62
+RUN_BYTES, _SHORTEST_RUN, _ALL_RUNS = 2 << 20, 128 << 10, 32 << 20
+
+_connected: weakref.WeakSet[Archive] = weakref.WeakSet()
+
+
+def run_bytes() -> int:
+    """How much of a tar to make into samples at a time. The tars that are being read share one budget."""
+    return min(max(_ALL_RUNS // max(len(_connected), 1), _SHORTEST_RUN), RUN_BYTES)
 
 
 def padded(size: int) -> int:
@@ -150,6 +159,7 @@ class Archive:
         return not self.compressed and self.storage.seekable(self.url)
 
     def connect(self) -> Bytes:
+        _connected.add(self)
         descriptor = self._stream.descriptor
         data: Bytes
         if descriptor is None:
@@ -180,4 +190,5 @@ class Archive:
         return self._stream.size
 
     def close(self) -> None:
+        _connected.discard(self)
         self._stream.close()

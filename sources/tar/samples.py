@@ -12,14 +12,13 @@ from shardline.sources.catalog import Reading, Run
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.storage import Storage
 from shardline.sources.tar import _scan, packing
-from shardline.sources.tar.archive import BLOCK, Archive
+from shardline.sources.tar.archive import BLOCK, Archive, run_bytes
 from shardline.sources.tar.grouping import Keys, Shape, Shapes, unsorted
 from shardline.sources.tar.links import Links
 from shardline.sources.tar.options import TarOptions, whole_name
-from shardline.sources.tar.walker import AGAIN, RUN_BYTES, Batch, Boundary, Gap, Load, Member, Walker
+from shardline.sources.tar.walker import AGAIN, Batch, Boundary, Gap, Load, Member, Walker
 
 END = (1 << 53) - 1  # the cursor after an error that nothing can follow; the largest that JSON keeps exact
-_ENOUGH = RUN_BYTES * 3 // 4  # of the tar, for a run: a stream gives members in small batches
 _MEMBER_BYTES = 150  # what Python adds to a member's content
 
 
@@ -144,7 +143,8 @@ class Sampler:
         self._plain = self._plain and batch.plain
         self._nbytes += batch.nbytes + _MEMBER_BYTES * len(found)
         position = self.walker.position
-        if self._open and position - self._open[0][3] >= _ENOUGH and position != self._archive.stop:
+        # A stream gives members in batches that are too small for a run.
+        if self._open and position - self._open[0][3] >= run_bytes() * 3 // 4 and position != self._archive.stop:
             yield from self._release(None)
 
     def _boundary(self, event: Boundary) -> Iterator[Run]:

@@ -11,10 +11,9 @@ from typing import Any, Literal, NamedTuple
 from shardline.sources.compression import CompressionError
 from shardline.sources.errors import DataError, LimitError
 from shardline.sources.tar import _scan, damage, sparse
-from shardline.sources.tar.archive import BLOCK, Archive, Bytes, FileBytes, is_header, padded, unreadable
+from shardline.sources.tar.archive import BLOCK, Archive, Bytes, FileBytes, is_header, padded, run_bytes, unreadable
 from shardline.sources.tar.options import KeyRule, TarOptions, split_name
 
-RUN_BYTES = 2 << 20
 _BIG = 32 << 20  # a larger member is read alone, so that its checksum can be taken in pieces
 _LONGEST_MARKER = (1 << 20) + BLOCK  # more zeros at the end are space that a download never filled
 AGAIN = "Copy or download the shard again."
@@ -129,14 +128,15 @@ class Walker:
 
     def _walk(self, need: int) -> tuple[list[Member], int, int, int, Any]:
         source, limits, keep = self._source, self._options.limits, self._load != "nothing"
-        whole_block = self._archive.stop is not None and self._archive.stop - self.position <= 2 * RUN_BYTES
+        span = run_bytes()
+        whole_block = self._archive.stop is not None and self._archive.stop - self.position <= 2 * span
         window = source.window(self.position, need)
         try:
             result, stamp = _scan.walk(
                 window,
                 self.position,
                 source.end,
-                RUN_BYTES * (32 if not keep else 2 if whole_block else 1),
+                span * (32 if not keep else 2 if whole_block else 1),
                 min(_BIG, limits.member_bytes),
                 limits.header_bytes,
                 keep,

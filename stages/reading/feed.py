@@ -49,9 +49,9 @@ class Feed:
     def wake(self) -> None:
         """Read on, if half the room is free: waking the thread for every chunk would cost more."""
         with self._changed:
-            if self.finished or self._closed or self._feeds.unaided or not self._has_room(0.5):
+            if self.finished or self._closed or not self._has_room(0.5):
                 return
-            if self.thread is None:
+            if self.thread is None and not self._feeds.unaided:
                 self.thread = threading.Thread(target=self._fill, name=READER, daemon=True)
                 self.thread.start()
             self._changed.notify_all()

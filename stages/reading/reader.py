@@ -47,9 +47,14 @@ class Reader:
         started: deque[tuple[Request, Reading]] = deque()
         storage, coming = self._storage, True
 
+        def may_start() -> bool:
+            if not storage or len(started) >= _MOST_OPEN or storage.is_direct(self.catalog.names[part(started[-1][0])]):
+                return False
+            return storage.has_room()
+
         def start_more() -> None:
             nonlocal coming
-            while coming and (not started or (len(started) < _MOST_OPEN and storage and storage.has_room())):
+            while coming and (not started or may_start()):
                 if (request := next(requests, None)) is None:
                     coming = False
                 else:
