@@ -42,6 +42,7 @@ from . import tools as tools
 from . import trainers as trainers
 
 __version__: str
+_HOMES: dict[str, str]
 __all__ = [
     "Cache",
     "DataError",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardline.sources.codecs import decoder_for
 from shardline.sources.codecs.text import Integer, Text
 from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.shards.folders import RANK_MARK
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.shards.writer import ShardWriter, shard_url
 from shardline.sources.storage import Storage, basename, redact, sibling
@@ -21,8 +22,6 @@ from shardline.stages.planning.dealing import ENDLESS
 
 if TYPE_CHECKING:
     from shardline.pipeline import Pipeline
-
-_RANK_MARK = re.compile(r"-\d{5,}of(\d{5,})")
 
 
 def write_shards(pipeline: Pipeline, pattern: str | os.PathLike[str], renumber: bool, **options: Any) -> list[str]:
@@ -56,7 +55,7 @@ def _refuse_other_world_sizes(pattern: str, world_size: int, storage_options: Ma
     """No rank would replace those shards, and the folder would hold every sample twice."""
     with closing(Storage(storage_options)) as storage:
         names = names_in(storage, sibling(shard_url(pattern, 0), "") or "./")
-    marks = {"": 1} | {match[0]: int(match[1]) for name in sorted(names) for match in _RANK_MARK.finditer(name)}
+    marks = {"": 1} | {match[0]: int(match[2]) for name in sorted(names) for match in RANK_MARK.finditer(name)}
     for mark, ranks in marks.items():
         if ranks != world_size and basename(url := shard_url(_marked(pattern, mark), 0)) in names:
             raise ExistsError(

@@ -28,7 +28,7 @@ class Limits:
     brace_expansion: int = 5_000_000
 
     def check(self, name: str, value: int, what: str) -> None:
-        """Raise `LimitError` if `value`, which measures `what`, passes the limit `name`."""
+        # For the readers, and no part of the API: `value` measures `what`, and must keep to the limit `name`.
         limit = getattr(self, name)
         if value > limit:
             raise LimitError(

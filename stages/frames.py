@@ -153,7 +153,7 @@ class EpisodeWindows(_Windowing):
 
     def episodes(self, stream: Stream, most: int = ENDLESS) -> Iterator[tuple[Mark, Items]]:
         """The frames of each episode among the next `most` samples, and the position before it."""
-        start, pieces, current, seen = stream.mark, list[Items](), None, set()
+        start, pieces, current, seen = stream.mark, list[Items](), None, set[Any]()
         while most > 0 and (chunk := stream.pull(most)):
             most, first = most - len(chunk.items), 0
             for number, (sample, label) in enumerate(zip(as_list(chunk.items.values), chunk.items.labels)):

@@ -95,7 +95,7 @@ def group_by_keys(
     """Make a sample of each run of members that share a key and a shard."""
     sample: Item = {}
     for member in data:
-        key, field = keys(member["fname"]) if member else (None, None)
+        key, field = keys(member["fname"]) if member else (None, "")
         if member and key is None:
             continue
         if (key, member.get("__url__")) != (sample.get("__key__"), sample.get("__url__")):

@@ -125,7 +125,7 @@ class TarWriter:
         self._compressor = compression.compressor(kind) if kind else None
         given = {"uname": user, "gname": group, "mode": mode, "mtime": mtime}
         self._attributes = {name: value for name, value in given.items() if value is not None}
-        self._format = getattr(tarfile, format) if isinstance(format, str) else format
+        self._format: Any = getattr(tarfile, format) if isinstance(format, str) else format
         self._last_key, self._closed = "", False
         self.stream = gopen(fileobj, "wb") if self._owned else fileobj
         if self._owned and os.path.isfile(fileobj):  # an index of the file that was here would now mislead

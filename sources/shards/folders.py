@@ -27,6 +27,7 @@ SUFFIXES = (
 
 JOB_FILE = "job.json"  # in a journal, from its beginning to its end
 _JOURNAL = ".shardline-job"
+RANK_MARK = re.compile(r"-(\d{5,})of(\d{5,})")  # in the names that each rank's write_shards gives
 
 # These sign one object's path, so the same query on another name is refused.
 _SIGNED = re.compile(r"[?&](?:(?:x-[a-z]+-|q-)?signature=|sr=b(?:&|$))", re.IGNORECASE)
@@ -114,6 +115,13 @@ def unfinished_jobs(storage: Storage, folder: Folder, listing: Iterable[str]) ->
         journals &= {journal_name(dataset_prefix(rest)) for name in folder.names for rest in _unnumbered(name)}
     urls = [join(folder.url, name) for name in sorted(journals)]
     return [url for url in urls if storage.exists(join(url, JOB_FILE))]  # some storages keep an emptied folder
+
+
+def absent_ranks(names: Iterable[str]) -> list[int]:
+    """The ranks that have no shard among these, which several ranks wrote."""
+    marks = {(int(match[1]), int(match[2])) for name in names if "of" in name and (match := RANK_MARK.search(name))}
+    sizes = {size for rank, size in marks if rank < size <= 1 << 20}
+    return sorted({rank for size in sizes for rank in range(size) if (rank, size) not in marks})
 
 
 def _unnumbered(name: str) -> Iterator[str]:

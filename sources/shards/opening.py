@@ -12,7 +12,7 @@ from shardline.sources.errors import DataError, NotFoundError, ReadError, Shardl
 from shardline.sources.shards import foreign, manifest
 from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.catalog import ShardCatalog
-from shardline.sources.shards.folders import SUFFIXES, Folder, group, index_folder, label, unfinished_jobs
+from shardline.sources.shards.folders import SUFFIXES, Folder, absent_ranks, group, index_folder, label, unfinished_jobs
 from shardline.sources.shards.foreign import Count, Counts
 from shardline.sources.shards.shard import Index
 from shardline.sources.shards.sidecar import HEADER_BYTES, UNINDEXED, Entry
@@ -128,6 +128,13 @@ class _Finder:
     def warn_of_vanished(self) -> None:
         """Compare the listings and manifests that were read anyway. A shard may have been deleted on purpose."""
         for folder, listing in self._listings.items():
+            if ranks := absent_ranks(name for name in listing if name.endswith(SUFFIXES)):
+                warnings.warn(
+                    f"{redact(folder)} has no shard from {len(ranks):,} of the ranks that wrote it, such as rank "
+                    f"{ranks[0]}. Unless they had no samples, run write_shards on them again.",
+                    ShardlineWarning,
+                    stacklevel=2,
+                )
             entries = self._manifests.get(folder, ("", None))[1]
             if gone := [name for name in entries or () if name not in listing]:
                 warnings.warn(

@@ -76,8 +76,8 @@ class Feed:
         while not self.finished:
             self._read()
             with self._changed:
-                room = self.finished or self._changed.wait_for(
-                    lambda: self._closed or self._has_room(1), _LINGER_SECONDS
+                room = self._changed.wait_for(
+                    lambda: self.finished or self._closed or self._has_room(1), _LINGER_SECONDS
                 )
                 if self._closed:
                     break

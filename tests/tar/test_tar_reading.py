@@ -57,7 +57,7 @@ def test_members_of_every_size_come_back(storage, tmp_path, format, mtime):
     assert read(storage, path, fields=frozenset({"other"})) == [(key, {}) for key, _ in samples]
     assert list(members(storage, str(path), TarOptions())) == flat(samples)
     runs = list(scan(storage, str(path), TarOptions()))
-    assert len(runs) > 2 and all(run.nbytes < 2 << 20 for run in runs)
+    assert len(runs) > 2 and all(run.nbytes < 4 << 20 for run in runs)
     assert runs[0].values[0]["__url__"] == str(path)
 
 

@@ -53,6 +53,14 @@ def test_a_rank_writes_without_a_warning_about_training(tmp_path):
     assert urls == [str(tmp_path / "out/all-00001of00002.tar.gz")]
 
 
+def test_a_rank_that_wrote_nothing_is_missed(tmp_path):
+    urls = write(tmp_path / "text", SIZES)
+    for rank in (0, 2):
+        read(urls, rank=rank, world_size=3).pack(16).write_shards(tmp_path / "out/b-%03d.tar")
+    with pytest.warns(sl.ShardlineWarning, match="no shard from 1 of the ranks that wrote it, such as rank 1"):
+        len(sl.shards(tmp_path / "out"))
+
+
 def test_fields_and_keys(tmp_path):
     sample = {"__key__": "a", "ids": torch.arange(2), "title": "é", "meta": {"b": b"\0"}, "raw": b"x", "cls": 4}
     (back,) = sl.shards(sl.mock(sample, 1).write_shards(tmp_path / "one.tar")).decode()
