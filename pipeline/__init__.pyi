@@ -19,6 +19,9 @@ from shardline.sources import audio as audio
 from shardline.sources import image as image
 from shardline.sources import video as video
 from shardline.sources.errors import DataError as DataError
+from shardline.sources.errors import LimitError as LimitError
+from shardline.sources.errors import NotFoundError as NotFoundError
+from shardline.sources.errors import ReadError as ReadError
 from shardline.sources.errors import ShardlineError as ShardlineError
 from shardline.sources.errors import ShardlineWarning as ShardlineWarning
 from shardline.sources.errors import StaleIndexError as StaleIndexError
@@ -46,9 +49,12 @@ _HOMES: dict[str, str]
 __all__ = [
     "Cache",
     "DataError",
+    "LimitError",
     "Limits",
+    "NotFoundError",
     "Pipeline",
     "PipelineStage",
+    "ReadError",
     "Sampler",
     "ShardWriter",
     "ShardlineError",

@@ -100,7 +100,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
             raise TypeError(
                 f"This pipeline has no length. {why}. Set one, after batching, with .with_epoch(n) or .with_length(n)."
             )
-        return hosts.checked_length(flow.length)
+        return hosts.checked_length(flow.length, flow.total, state.layout[0])
 
     @property
     def epoch(self) -> int:
@@ -110,8 +110,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in DataLoader workers too. A position loaded in it is kept."""
         check_count("The epoch", epoch, 0)
-        hosts.before_moving(self._progress, int(epoch))
-        self._progress.set_epoch(int(epoch))
+        hosts.set_epoch(self._progress, int(epoch))
         if distributed():  # Under DataLoader workers, this is all that the training process calls.
             self._progress.compare_with_other_ranks(self._progress.driver.fresh(self.epoch))
 
@@ -134,8 +133,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot."""
-        hosts.before_moving(self._progress)
-        self._progress.load(State.from_json(state_dict))
+        hosts.load(self._progress, State.from_json(state_dict))
 
     def skip(self, steps: int) -> None:
         """Make the next pass start `steps` later than it would, without reading or decoding them."""

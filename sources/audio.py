@@ -104,8 +104,17 @@ def _is_cut(data: bytes, file: Any) -> bool:
         raise DataError(f"The {file.format} file gives no length: it is cut short, or was written to a pipe.")
     if file.format == "OGG":
         return _ogg_pages(data)[-1] > len(data)
+    if file.format == "MP3":
+        return len(data) < _stated_mp3_bytes(data)
     sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
     return sizes is not None and int(sizes[2]) < int(sizes[1]) < _PIPED_WAV
+
+
+def _stated_mp3_bytes(data: bytes) -> int:
+    """The size in the Xing header, which most encoders put in the first frame, or else 0."""
+    tag = sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0))) + 10 if data[:3] == b"ID3" else 0
+    found = re.search(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", data[tag : tag + 64])
+    return int.from_bytes(found[1], "big") if found else 0
 
 
 def encode_audio(value: Any, extension: str) -> bytes:

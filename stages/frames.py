@@ -16,7 +16,10 @@ from shardline.stages.core.flow import Chunk, Chunks, Flow, Mark, Position, Stre
 from shardline.stages.core.items import Items, as_list, describe
 from shardline.stages.core.past import Past
 from shardline.stages.core.stage import PipelineStage, Upstream, brief, check_count
+from shardline.stages.epochs import Repeat, WithEpoch
 from shardline.stages.inputs.indices import Indices
+from shardline.stages.mixing.combination import Interleave
+from shardline.stages.mixing.mix import Mix
 from shardline.stages.planning.dealing import ENDLESS
 from shardline.stages.planning.epoch import lane_range
 from shardline.stages.planning.order import Runs
@@ -146,6 +149,8 @@ class EpisodeWindows(_Windowing):
                     "windows(episode=) needs the frames in their stored order. Shuffle only after it, with "
                     ".shuffle(n), and keep .shuffle_shards(False)."
                 )
+            if isinstance(stage, (Repeat, WithEpoch, Mix, Interleave)):
+                raise UsageError(f"{stage!r} could join the frames of two episodes. Put it after windows(episode=).")
             if isinstance(source, Source) and not source.resumable and context.readers > 1:
                 raise UsageError("Readers cannot divide a live source's episodes. Yield each episode as one sample.")
             if isinstance(source, Source):
@@ -161,7 +166,7 @@ class EpisodeWindows(_Windowing):
                     if name in seen:
                         raise DataError(
                             f"Episode {name} comes again at {describe(label)}, after others. Keep an episode's frames "
-                            "together, give each episode its own name, and put .repeat() after windows."
+                            "together, and give each episode its own name."
                         )
                     if seen:
                         yield start, Items.join([*pieces, chunk.items[first:number]])

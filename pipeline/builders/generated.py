@@ -59,7 +59,7 @@ def iterable(
     """The items of any iterable, split by stride: each of k readers goes through it all, and keeps every k-th.
 
     It must give every reader the same sequence, and the global generators are seeded alike for that. For one
-    that splits itself among DataLoader workers or ranks, use `sl.generate(lambda: items)`.
+    that splits itself among ranks, use `sl.generate(lambda: items)`.
 
     Args:
         items: An iterable, or a function that makes one. An iterator is good for one pass, and cannot resume.

@@ -7,6 +7,7 @@ Nothing here imports a framework, and nothing runs per item unless one that read
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -73,19 +74,22 @@ def state(progress: Progress) -> State:
     return held or progress.state()
 
 
-def before_moving(progress: Progress, epoch: int | None = None) -> None:
-    """Call before the epoch is set, or without `epoch` before a state is loaded.
+def load(progress: Progress, saved: State) -> None:
+    """Go on from `saved`."""
+    _held.pop(progress, None)
+    progress.load(saved)
 
-    Accelerate sets the epoch in the training process of every rank, so all of them raise, with any workers.
-    """
-    held = _held.get(progress)
-    if epoch is None or (isinstance(held, State) and held.epoch != epoch):
-        _held.pop(progress, None)
-    if epoch is not None:
-        hosts = _hosts()
-        _check_accelerate(progress, hosts, epoch)
-        if "epoch start" in hosts:
-            _resume_lightning(progress, hosts["epoch start"], epoch)
+
+def set_epoch(progress: Progress, epoch: int) -> None:
+    """Set the epoch. Accelerate does so in the training process of every rank, so all raise, with any workers."""
+    held, hosts = _held.get(progress), _hosts()
+    if isinstance(held, State) and held.epoch != epoch:
+        del _held[progress]
+    _check_accelerate(progress, hosts, epoch)
+    if "epoch start" in hosts:
+        _start_lightning_epoch(progress, hosts["epoch start"], epoch)
+    else:
+        progress.set_epoch(epoch)
 
 
 def before_length(progress: Progress) -> None:
@@ -101,10 +105,18 @@ def before_length(progress: Progress) -> None:
         loader.sampler.set_epoch = partial(_set_through_loader, progress, stateful, direct)
 
 
-def checked_length(length: int) -> int:
-    """`length`, unless a DataLoader turns it into too few batches for a host that stops there."""
+def checked_length(length: int, total: int | None = None, ranks: int = 1) -> int:
+    """`length`, unless a DataLoader turns it into too few batches for a host that stops there, or unequal steps."""
     hosts = _hosts()
     size, workers = (getattr(hosts.get("loader"), name, None) or 1 for name in ("batch_size", "num_workers"))
+    if "fit setup" in hosts and "loader" in hosts and total is not None:
+        rounding = math.floor if hosts["loader"].drop_last else math.ceil
+        most, least = (rounding(share(total, rank, ranks) / size) for rank in (0, ranks - 1))
+        if most != least:
+            raise UsageError(
+                f"The DataLoader makes {most} batches on some ranks and {least} on others, which hangs DDP. Batch in "
+                "the pipeline, with .batched(n), which gives equal steps, and pass batch_size=None."
+            )
     if "stops at len" in hosts and size > 1 and not hosts["loader"].drop_last:
         batches, claimed = sum(-(-share(length, seat, workers) // size) for seat in range(workers)), -(-length // size)
         if batches > claimed:
@@ -132,7 +144,9 @@ def _wrapped_by_accelerate(hosts: dict[str, Any]) -> bool:
     return type(hosts.get("accelerate")).__name__ in ("DataLoaderDispatcher", "DataLoaderShard", "IterableDatasetShard")
 
 
-def _splits_again(progress: Progress, hosts: dict[str, Any]) -> bool:
+def accelerate_divides(hosts: dict[str, Any] | None = None) -> bool:
+    """Whether the caller is being read by a DataLoader of Accelerate's that divides it among ranks."""
+    hosts = _hosts() if hosts is None else hosts
     if not _wrapped_by_accelerate(hosts):
         return False
     host = hosts["accelerate"]
@@ -140,7 +154,11 @@ def _splits_again(progress: Progress, hosts: dict[str, Any]) -> bool:
     processes = max(
         getattr(holder, "num_processes", 1) for holder in (host, getattr(host, "state", None), host.dataset)
     )
-    return bool(processes > 1 and progress.assembly.ranks.find()[1].world_size > 1)
+    return bool(processes > 1)
+
+
+def _splits_again(progress: Progress, hosts: dict[str, Any]) -> bool:
+    return accelerate_divides(hosts) and progress.assembly.ranks.find()[1].world_size > 1
 
 
 def _split_twice(progress: Progress) -> UsageError:
@@ -205,8 +223,7 @@ def _set_through_loader(progress: Progress, stateful: bool, direct: bool, epoch:
                 "from the end of an epoch, and from now on give Lightning the pipeline itself, with .parallel() in "
                 "place of the workers."
             )
-    before_moving(progress, epoch)
-    progress.set_epoch(epoch)
+    set_epoch(progress, epoch)
 
 
 def _resumes_inside_epoch(loop: Any) -> bool:
@@ -215,18 +232,24 @@ def _resumes_inside_epoch(loop: Any) -> bool:
     return bool(loop.restarting and begun)
 
 
-def _resume_lightning(progress: Progress, loop: Any, epoch: int) -> None:
+def _start_lightning_epoch(progress: Progress, loop: Any, epoch: int) -> None:
     """A resumed fit keeps the iterator that it made before it knew its epoch. Replace one that starts amiss."""
-    if _resumes_inside_epoch(loop):
-        if not loop._combined_loader_states_to_load:
-            return
+    inside, amiss = _resumes_inside_epoch(loop), False
+    if inside and loop._combined_loader_states_to_load:
         # `trainer.estimated_stepping_batches` sets the data up early, and Lightning then forgets its state.
         loop._load_combined_loader_states()
-    elif loop.restarting or getattr(loop, "is_resuming", False):
+        amiss = True
+    elif not inside and (loop.restarting or getattr(loop, "is_resuming", False)):
         # With max_steps, it keeps the finished epoch's count of batches too, and would end this one after a step.
         if not getattr(loop.epoch_loop, "restarted_on_train_batch_end", False):
             loop.epoch_loop.batch_progress.reset_on_run()
-    else:
-        return
+        amiss = True
+    if progress.loaded and len(loop._combined_loader.flattened) > 1:
+        # The shorter of several pipelines is cycled, and so runs ahead of Lightning's epoch until the next begins.
+        if inside:
+            epoch = max(epoch, progress.loaded.epoch)
+        else:
+            progress.loaded = None
     progress.set_epoch(epoch)
-    iter(loop._data_fetcher)
+    if amiss:
+        iter(loop._data_fetcher)

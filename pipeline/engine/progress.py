@@ -189,7 +189,8 @@ class Progress:
             current.running, self._whole_passes = False, (self._whole_passes + 1) * whole
             self._leave(current)
             runtime.end_pass(start.epoch + 1 if whole else None)
-            self._post_counts()
+            if in_worker:
+                self._post_counts()
         if not in_worker and self._latest is current:
             self._advance(current)
             self._latest = None

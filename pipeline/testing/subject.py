@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from shardline.pipeline import Pipeline
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import ShardlineError, UsageError
 from shardline.stages.batch import Collating, Unbatch
 from shardline.stages.collate import PAD, uncollate
 from shardline.testing.frozen import freeze, show
@@ -135,7 +135,10 @@ def _default_samples(pipeline: Pipeline) -> Callable[[Any], Iterable[Any]]:
     last = next((stage for stage in reversed(pipeline.stages) if isinstance(stage, (Collating, Unbatch))), None)
 
     def samples(item: Any) -> Iterable[Any]:
-        members = uncollate(item) if isinstance(last, Collating) else [item]
+        try:
+            members = uncollate(item) if isinstance(last, Collating) else [item]
+        except ShardlineError as error:
+            raise UsageError(f"check cannot split a batch ({error}) Pass samples=, a function that does.") from error
         if isinstance(item, tuple) and getattr(last, "pad", False) is True:
             members = [member[0] if len(member) == 2 else member[:-1] for member in members if not member[-1]]
         for member in members:

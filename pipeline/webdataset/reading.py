@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -12,7 +13,7 @@ from typing import Any
 
 from shardline.sources import tar
 from shardline.sources.catalog import Reading
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.storage import ByteStream, Cache, Storage, redact
 from shardline.webdataset.gopen import announce, gopen, storage_url
 from shardline.webdataset.handlers import Handler, goes_on
@@ -137,7 +138,14 @@ class ShardReader:
         return False
 
     def _open(self, url: str) -> Reading:
-        if (place := storage_url(url)) is not None:
+        place = storage_url(url)
+        if self._storage.cache and (place is None or not self._storage.seekable(place)):
+            message = (
+                "The cache does not keep what a command or a function of your own reads, since it cannot tell when "
+                "that changes. Name the shards by their URLs, such as s3://..., to have them cached."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=1)
+        if place is not None:
             return tar.scan(self._storage, place, self._options)
         file = gopen(url)
         reading = tar.scan(FileStorage(file), url, self._options)

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from shardline.engine.hosts import accelerate_divides
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 from shardline.sources.storage import Storage
@@ -44,6 +45,12 @@ def expand_urls(urls: Any) -> list[str]:
 def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
     """Keep every n-th item, where n is the world size."""
     rank, world_size, _, _ = pytorch_worker_info(group)
+    if world_size > 1 and accelerate_divides():
+        raise UsageError(
+            f"split_by_node gives each of {world_size} ranks its share, and Accelerate's DataLoader divides a share "
+            f"again, so only 1 sample in {world_size} would arrive. Do not prepare the DataLoader, or use "
+            "wds.WebLoader, which Accelerate leaves alone. Or let Accelerate do the dividing, with nodesplitter=None."
+        )
     yield from islice(src, rank, None, world_size)
 
 

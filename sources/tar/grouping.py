@@ -57,6 +57,12 @@ class Shapes:
             "Pack each name once; extensions that differ only in case count as one."
         )
 
+    def repeated(self, key: str, field: str, offset: int) -> DataError:
+        return DataError(
+            f"{self._name}, offset {offset:,}: sample {key!r} has the field {field!r} twice, because an earlier "
+            "sample of this shard has the same key. Write the shard again, with a key for each sample."
+        )
+
     def crowded(self, key: str, count: int, offset: int) -> DataError | None:
         try:
             what = f"{self._name}, offset {offset:,}: the members of sample {key!r}"

@@ -248,7 +248,7 @@ class Sampler:
                 shared = [field for field in shape if field in before]
                 if not shared:
                     return self._give_up(unsorted(self._archive.name, offset, key, before, shape))
-                error = error or self._shapes.twice(key, shared[0], offset)
+                error = error or self._shapes.repeated(key, shared[0], offset)
             if error:
                 run.values[i], run.keys[i], damaged = error, "", True
         self._plain = not any(isinstance(member[2], DataError) for member in self._open)

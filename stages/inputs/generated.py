@@ -22,8 +22,10 @@ from shardline.stages.core.items import Items
 from shardline.stages.core.randomness import Scope, current_scope
 from shardline.stages.core.replay import Replay
 from shardline.stages.core.stage import PipelineStage, Upstream, check_count, check_function
+from shardline.stages.epochs import Slice, WithEpoch
 from shardline.stages.reading.source import Directive, ResampleShards, Source
 from shardline.stages.reading.subset import Subset
+from shardline.stages.work.sample_stage import SampleStage
 
 _ENDED = object()
 
@@ -121,6 +123,7 @@ class _Live(Flow):
         source, context = self._source, self._context
         scope, meter = Scope(False, context.limits, (context.reader, context.readers)), context.runtime.meter(source)
         scope.reseed(context.own_seed("globals"))
+        self._warn_if_cut_behind_a_queue()
         with closing(source.produce(context)) as values:
             for number in itertools.count():
                 start = time.perf_counter()
@@ -135,6 +138,17 @@ class _Live(Flow):
                     return
                 meter.add(1, time.perf_counter() - start)
                 yield Chunk(Items([value], *source.identify(np.array([number]), context)), number.__add__)
+
+    def _warn_if_cut_behind_a_queue(self) -> None:
+        runtime = self._context.runtime
+        later = runtime.stages[runtime.number(self._source) + 1 :]
+        between = list(itertools.takewhile(lambda stage: not isinstance(stage, (WithEpoch, Slice)), later))
+        one_by_one = all(isinstance(stage, SampleStage) and stage.signature() in (None, "Batch") for stage in between)
+        if 0 < len(between) < len(later) and (self._context.parallel or not one_by_one):
+            runtime.say_once(
+                f"{self._source!r} is live, and what the stages before {later[len(between)]!r} hold when the epoch "
+                "ends is dropped. To lose nothing, put with_epoch or slice directly after the source."
+            )
 
 
 def _iterate(items: Any, stack: ExitStack, what: str) -> Iterator[Any]:
@@ -201,6 +215,8 @@ class Iterate(_Produced):
         super().__post_init__()
         if isinstance(self.items, (set, frozenset)):
             raise UsageError("A set's order differs from process to process, so it cannot be split. Sort it first.")
+        if type(self.items).__module__ == "shardline.pipeline":
+            raise UsageError("A pipeline divides itself among readers. Use it as it is, without sl.iterable.")
         if isinstance(self.items, (str, bytes, io.IOBase)):
             raise UsageError("sl.iterable takes an iterable of samples. For a file's lines, use sl.lines(path).")
         if not isinstance(self.items, Iterable):
@@ -228,8 +244,9 @@ class Iterate(_Produced):
         scope.reseed(context.common_seed("iterable"))
         scope.reader = (0, 1)
         with ExitStack() as stack:
-            items = iter(self.items) if isinstance(self.items, Iterable) else self.items()
-            for seen, value in enumerate(_iterate(items, stack, "sl.iterable's function"), 1):
+            items = _as_if_alone(self.items.__iter__ if isinstance(self.items, Iterable) else self.items)
+            step = _as_if_alone(_iterate, items, stack, "sl.iterable's function").__next__
+            for seen, value in enumerate(_each(partial(_as_if_alone, step) if context.workers > 1 else step), 1):
                 if self.count is not None and seen > self.count:
                     raise DataError(f"{self!r} has more items than its count. Correct it, or cut with .slice().")
                 if (seen - 1) % context.readers == seat:
@@ -240,6 +257,22 @@ class Iterate(_Produced):
     def identify(self, numbers: Numbers, context: Context) -> tuple[Seeds, Any]:
         indices = numbers * context.readers + _seat(context)
         return spread(context.common_seed("samples", context.salt), indices), indices
+
+
+def _as_if_alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call with `get_worker_info()` giving None, or an iterable that splits itself would be split twice."""
+    from torch.utils.data._utils import worker
+
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        return function(*arguments)
+    finally:
+        worker._worker_info = info
+
+
+def _each(step: Callable[[], Any]) -> Iterator[Any]:
+    """What `step` gives until it raises `StopIteration`. `iter(step, end)` would compare arrays with `end`."""
+    return itertools.starmap(step, itertools.repeat(()))
 
 
 def _seat(context: Context) -> int:

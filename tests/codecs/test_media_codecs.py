@@ -203,3 +203,13 @@ def test_limits_and_bad_input():
     for options in ({"frames": 0}, {"stride": 2, "fps": 3}, {"start": "end"}, {"size": 0}):
         with pytest.raises(UsageError):
             video.clip(**options)
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\0" + bytes(128)])
+def test_a_cut_mp3_is_an_error(tag):
+    from shardline.sources.audio import encode_audio, waveform
+
+    data = tag + encode_audio((np.sin(np.arange(44100) / 9), 44100), "mp3")
+    assert waveform()(data).samples.shape[-1] == 44100
+    with pytest.raises(DataError, match="cut short"):
+        waveform()(data[: len(data) * 2 // 3])

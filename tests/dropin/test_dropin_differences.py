@@ -307,3 +307,9 @@ def test_install_reaches_submodules_and_spawned_workers(monkeypatch):
     finally:
         for name in answering():
             del sys.modules[name]
+
+
+def test_a_command_is_not_cached_and_says_so(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.txt", b"")])
+    with pytest.warns(sl.ShardlineWarning, match="does not keep what a command"):
+        assert keys(wds.WebDataset(f"pipe:cat {tmp_path}/0.tar", cache_dir=tmp_path / "cache")) == ["a"]

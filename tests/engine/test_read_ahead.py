@@ -81,12 +81,14 @@ def test_open_tars_share_one_budget(tmp_path, monkeypatch):
 
 HAND_OVER = """
 import json, sys, time, psutil, shardline as sl
+from shardline.stages.reading import feed
+feed._QUICK_SECONDS = 600
 samples, resident = iter(sl.shards(sys.argv[1:], index=False).repeat().shuffle(1000)), []
 for number in range(3500):
     next(samples)
     time.sleep(0.0005 * (number > 1200))  # A busy consumer: a thread takes over.
     resident += [psutil.Process().memory_info().rss] * (number % 50 == 0)
-print(json.dumps(max(resident[24:]) - max(resident[:24])))
+print(json.dumps(max(resident) - resident[0]))
 """
 
 

@@ -2,8 +2,10 @@ import itertools
 import os
 import queue
 import random
+import warnings
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -128,3 +130,33 @@ def test_an_iterator_is_never_silently_empty():
 def test_misuse(make, error, message):
     with pytest.raises(error, match=message):
         list(make())
+
+
+class SplitsItself(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        for number in range(info.id, 12, info.num_workers) if info else range(12):
+            assert torch.utils.data.get_worker_info() is info
+            yield np.full(2, number)
+
+
+@pytest.mark.parametrize("items", [SplitsItself(), SplitsItself().__iter__])
+def test_an_iterable_that_splits_itself_among_workers_is_not_split_twice(items):
+    loader = torch.utils.data.DataLoader(sl.iterable(items), batch_size=None, num_workers=2)
+    assert sorted(int(item[0]) for item in loader) == list(range(12))
+    with pytest.raises(sl.UsageError, match="divides itself"):
+        sl.iterable(sl.dataset(range(12)))
+
+
+def test_a_live_source_loses_nothing_between_epochs_or_says_so():
+    def live():
+        queue = itertools.count()
+        return sl.generate(lambda: (number for number in queue), live=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for sound in (live().with_epoch(4).batched(2).parallel(2), live().map(int).batched(2).with_epoch(2)):
+            assert torch.cat([*sound, *sound]).tolist() == list(range(8))
+    for lossy in (live().batched(2).with_epoch(2).parallel(2), live().shuffle(5).slice(2)):
+        with pytest.warns(sl.ShardlineWarning, match="directly after the source"):
+            list(lossy)

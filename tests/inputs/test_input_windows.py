@@ -105,3 +105,10 @@ FRAMES = frames_of([2, 2])
 def test_misuse(make, message):
     with pytest.raises(sl.ShardlineError, match=message):
         list(make())
+
+
+def test_stages_that_could_join_two_episodes_are_refused():
+    frames = sl.dataset([{"run": 0, "state": number} for number in range(3)])
+    for joined in (frames.repeat(2), frames.with_epoch(5), sl.mix([frames, frames]), sl.interleave([frames, frames])):
+        with pytest.raises(sl.UsageError, match="Put it after windows"):
+            list(joined.windows(2, episode="run"))

@@ -252,3 +252,12 @@ def test_splits_taken_for_classes_warn(tmp_path):
     source = write_files(tmp_path / "in", {"train/cat/1.jpg": "1", "train/dog/1.jpg": "2", "val/cat/1.jpg": "3"})
     with pytest.warns(sl.ShardlineWarning, match="look like splits"):
         assert pack(source, tmp_path / "out").classes == ["train", "val"]
+
+
+def test_an_odd_label_and_an_empty_caption_are_named_by_their_line(tmp_path):
+    write_files(tmp_path, {"a.jpg": "", "rows.csv": "path,label,caption\na.jpg,1,x\na.jpg,2,\na.jpg,n/a,y\n"})
+    with (
+        pytest.warns(sl.ShardlineWarning, match="without a caption get no txt field: 1, such as line 3"),
+        pytest.raises(sl.DataError, match=r"rows\.csv, line 4: the labels are numbers"),
+    ):
+        pack(tmp_path / "rows.csv", tmp_path / "out")

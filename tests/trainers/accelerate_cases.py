@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from wirings import broken_and_resumed, counted, filtered, run_cases
 
 import shardline as sl
+import shardline.webdataset as wds
 
 
 def example(case):
@@ -26,6 +27,11 @@ def prepare(loader, **options):
 
 def prepared(build, batch_size=4, workers=0, **options):
     return lambda case: epochs(prepare(DataLoader(build(), batch_size=batch_size, num_workers=workers), **options))
+
+
+def dropin(splitter):
+    samples = wds.WebDataset(sorted(map(str, Path("even").glob("*.tar"))), shardshuffle=False, nodesplitter=splitter)
+    return samples.map(lambda sample: {"labels": int(sample["cls"])})
 
 
 def whole():
@@ -76,6 +82,8 @@ CASES = {
     "sharded": prepared(counted, dispatch_batches=False),
     "sharded_workers": prepared(counted, workers=2, dispatch_batches=False),
     "split_batches": prepared(counted, split_batches=True),
+    "dropin": prepared(partial(dropin, wds.split_by_node), dispatch_batches=False),
+    "dropin_unsplit": prepared(partial(dropin, None), dispatch_batches=False),
     "stateful": prepared(whole, use_stateful_dataloader=True),
     "unsplit_dispatched": prepared(whole),
     "unsplit_sharded": prepared(whole, dispatch_batches=False),

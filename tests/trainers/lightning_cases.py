@@ -22,6 +22,7 @@ class Model(lightning.LightningModule):
         self.logits, self.validated = nn.Parameter(torch.zeros(53)), []
 
     def training_step(self, batch):
+        batch = batch[0] if isinstance(batch, list) else batch
         return nn.functional.cross_entropy(self.logits.expand(len(batch["labels"]), -1), batch["labels"])
 
     def configure_optimizers(self):
@@ -89,6 +90,10 @@ def loader(kind=DataLoader, build=batches, batch_size=None, **options):
     return lambda: kind(build(), batch_size=batch_size, **options)
 
 
+def short_and_long():
+    return [counted().batched(7), batches()]
+
+
 def unsized():
     return counted("even").select(lambda sample: True).batched(4)
 
@@ -112,6 +117,10 @@ CASES = {
     "after_validation": resumed(batches, every=None, model=Validating),
     "after_early_validation": resumed(batches, every=None, model=Validating, val_check_interval=4),
     "validation": validation,
+    "cycled": resumed(short_and_long, every=6, stop=8),
+    "cycled_last_step": resumed(short_and_long, every=7, stop=8),
+    "cycled_epoch_end": resumed(short_and_long, every=None, stop=8),
+    "unequal_loaders": unbroken(loader(build=counted, batch_size=13)),
     "loader_middle": resumed(loader()),
     "loader_epoch_end": resumed(loader(), every=None),
     "loader_last_step": resumed(loader(), every=7),

@@ -1,7 +1,7 @@
 """What two ranks saw in accelerate_cases.py."""
 
 import pytest
-from launching import check_epochs, check_refused, check_resume
+from launching import check_epochs, check_refused, check_resume, samples
 from trainer_checks import EVEN, check_run, launch, part
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(900)]
@@ -48,3 +48,8 @@ def test_accelerate_may_do_the_splitting(saw, case):
 @pytest.mark.parametrize("case", ["stateful", "state_under_its_loader", "resume_under_its_loader"])
 def test_a_position_under_its_loader_is_refused(saw, case):
     check_refused(saw[case], "StateError", "reads ahead", "Leave out the DataLoader")
+
+
+def test_the_drop_in_refuses_a_second_split_too(saw):
+    check_refused(saw["dropin"], "UsageError", "only 1 sample in 2", "nodesplitter=None")
+    assert samples(saw["dropin_unsplit"], 0, 5) == EVEN

@@ -1,7 +1,7 @@
 """What two ranks saw in lightning_cases.py."""
 
 import pytest
-from launching import EVERYTHING, check_epochs, check_refused, samples
+from launching import EVERYTHING, check_epochs, check_refused, check_resume, samples
 from trainer_checks import EVEN, check_run, launch, part
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(900)]
@@ -75,3 +75,12 @@ def test_batches_beyond_the_loaders_length_are_refused(saw):
 
 def test_rank_0s_own_position_is_refused_by_rank_1(saw):
     check_refused(part(saw["own_positions"], "resumed")[1:], "StateError", "that of rank 0")
+
+
+@pytest.mark.parametrize(("case", "saved_at"), [("cycled", 6), ("cycled_last_step", 7), ("cycled_epoch_end", 7)])
+def test_a_pipeline_that_is_cycled_beside_a_longer_one_resumes(saw, case, saved_at):
+    check_resume(part(saw[case], "whole"), part(saw[case], "resumed"), saved_at)
+
+
+def test_a_loader_with_unequal_steps_is_refused(saw):
+    check_refused(saw["unequal_loaders"], "UsageError", "3 batches on some ranks and 2 on others")

@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.listing import decode_saved
@@ -46,13 +46,18 @@ def load(storage: Storage, classes: Sequence[str] | str | os.PathLike[str]) -> l
     return [composed(str(name)) for name in names]
 
 
-def number(labels: Iterable[str], classes: list[str] | None, literal: bool) -> tuple[dict[str, int], list[str]]:
-    """Each label's number, and the names to record. If `literal`, labels that all are whole numbers stay so."""
-    found = sorted(set(labels))
+def number(labels: Mapping[str, str], classes: list[str] | None, literal: bool) -> tuple[dict[str, int], list[str]]:
+    """Each label's number, and the names to record. If `literal`, labels that all are whole numbers stay so.
+
+    `labels` has the place where each first stands.
+    """
+    found = sorted(labels)
     if classes is not None:
         numbers = {name: at for at, name in enumerate(classes)}
         if unknown := [label for label in found if label not in numbers]:
-            raise DataError(f"The class {unknown[0]!r} is not in the list of classes. Add it at the list's end.")
+            raise DataError(
+                f"{labels[unknown[0]]}: the class {unknown[0]!r} is not in the list of classes. Add it at the end."
+            )
         return numbers, classes
     whole = {label: int(re.split("[.,]", label)[0]) for label in found if literal and _WHOLE.fullmatch(label)}
     if len(whole) == len(found):
@@ -60,8 +65,8 @@ def number(labels: Iterable[str], classes: list[str] | None, literal: bool) -> t
     odd = next(label for label in found if label not in whole)
     if 2 * len(whole) >= len(found) or (literal and all(re.fullmatch(r"[-+0-9.,eE ]+", label) for label in found)):
         raise DataError(
-            f"The labels are numbers, but {odd!r} is not a whole one. Correct it, rename the column to keep its values "
-            "in the json field, or list the labels with classes= (--classes)."
+            f"{labels[odd]}: the labels are numbers, but {odd!r} is not a whole one. Correct it, rename the column to "
+            "keep its values in the json field, or list the labels with classes= (--classes)."
         )
     _warn_of_likeness(found)
     return {name: at for at, name in enumerate(found)}, found

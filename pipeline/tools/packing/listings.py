@@ -152,7 +152,9 @@ class Listing:
         if not (fields if self._files else values):
             raise DataError(f"{self._name}, {row.where}: the row names no file. Fill it in or delete it.")
         name = None if _empty(label) else composed(str(int(label) if isinstance(label, bool) else label).strip())
-        return Planned(f"{number:09d}" if _empty(key) else str(key), fields | values, name)
+        return Planned(
+            f"{number:09d}" if _empty(key) else str(key), fields | values, name, f"{self._name}, {row.where}"
+        )
 
     def samples(self) -> list[Planned]:
         numbers = range(len(self._rows))
@@ -160,10 +162,11 @@ class Listing:
             "://" in str(row.values.get(column)) for row in self._rows[:1] for column in self._files
         )
         samples = list(map(self._sample, numbers) if near else concurrently(self._sample, numbers))
-        bare = [row.where for row, sample in zip(self._rows, samples) if sample.label is None and self._roles["label"]]
-        if bare:
-            message = f"{self._name}: rows without a label get no cls field: {len(bare):,}, such as {bare[0]}."
-            warnings.warn(message, ShardlineWarning, stacklevel=2)
+        for role, noun, field in (("label", "label", "cls"), ("text", "caption", "txt")):
+            column = self._roles[role]
+            if column and (bare := [row.where for row in self._rows if _empty(row.values.get(column))]):
+                message = f"{self._name}: rows without a {noun} get no {field} field: {len(bare):,}, such as {bare[0]}."
+                warnings.warn(message, ShardlineWarning, stacklevel=2)
         return samples
 
 

@@ -30,6 +30,7 @@ class Planned(NamedTuple):
     key: str
     fields: dict[str, File | bytes]
     label: str | None = None
+    place: str = ""  # in a listing
 
 
 def split_extension(path: str, compound: Sequence[str] = ()) -> tuple[str, str]:

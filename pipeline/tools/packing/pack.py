@@ -137,7 +137,8 @@ def pack(
     ):
         layout, planned = _find(storage, source, layout, compound, root, columns, destination, tally)
         given = None if classes is None else labels.load(storage, classes)
-        numbers, names = labels.number((s.label for s in planned if s.label is not None), given, layout == "listing")
+        places = {s.label: s.place or redact(source) for s in reversed(planned) if s.label is not None}
+        numbers, names = labels.number(places, given, layout == "listing")
         if layout == "classes" and given is None and names and {name.lower() for name in names} <= _SPLITS:
             message = f"The classes are {names}, which look like splits. If they are, pack each folder by itself."
             warnings.warn(message, ShardlineWarning, stacklevel=2)
@@ -197,7 +198,7 @@ def _plan(
 ) -> tuple[list[bytes], list[int]]:
     """Each shard's samples, serialised, and their number."""
     samples = []
-    for key, (wanted, fields, label) in zip(unique_keys([sample.key for sample in planned]), planned):
+    for key, (wanted, fields, label, _) in zip(unique_keys([sample.key for sample in planned]), planned):
         if label is not None:
             if "cls" in fields:
                 raise DataError(
