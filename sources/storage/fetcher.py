@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from shardline.sources.storage.cancel import Cancel, Cancelled
 from shardline.sources.storage.reader import Reading
 
-_PAGE = 512 << 10
+_PAGE = 2 << 20  # At most. Each page costs a hand-over between threads.
 _LONGEST_REQUEST = 8 << 20
 _FIRST_READ = 32 << 10
 _IDLE_SECONDS = 5.0  # after which a thread ends, so that a storage that is just dropped leaves none

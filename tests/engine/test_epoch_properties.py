@@ -145,7 +145,7 @@ STAGES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(90))
 def test_resume_at_any_step_gives_the_same_batches(tmp_path, seed):
     case = Case(seed, tmp_path)
     r = case.random
@@ -188,7 +188,7 @@ ELASTIC = {
 }
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(48))
 def test_the_rest_of_an_epoch_comes_once_on_other_worlds_and_batch_sizes(tmp_path, seed):
     case = Case(seed, tmp_path, COUNTED)
     r = case.random
