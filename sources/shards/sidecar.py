@@ -117,9 +117,8 @@ class Builder:
 
     def add_page(self, keys: list[str], offsets: list[int], records: bytes, fields: list[str]) -> None:
         """In place of `add`: take `PAGE` samples, or the last ones. `records` are of `MEMBER_DTYPE`."""
-        base, names, marks = offsets[0], _terminated(keys), [self._mark]
-        for key in names.split(b"\0")[:-1]:
-            marks.append(zlib.crc32(key + b"\0", marks[-1]))
+        base, names, mark = offsets[0], _terminated(keys), self._mark
+        marks = [mark] + [mark := zlib.crc32(key + b"\0", mark) for key in names.split(b"\0")[:-1]]
         blocks = [(offset - base) >> 9 for offset in offsets]
         if blocks[-1] >> 32 or len(marks) != len(blocks):
             raise DataError(f"The samples from {keys[0]!r} on cannot be indexed: 2 TiB in {PAGE}, or a NUL in a key.")

@@ -11,6 +11,8 @@ from typing import BinaryIO
 from shardline.sources.errors import UsageError
 from shardline.sources.storage.urls import redact
 
+_WRITE_BACK_BYTES = 8 << 20
+
 
 class ExistsError(UsageError, FileExistsError):
     """A write would replace a file."""
@@ -30,7 +32,7 @@ class PendingFile:
         """Writes go to `file`, which lies at `path`, if anywhere, until `publish` has given it its name."""
         self._name, self._file, self._publish = redact(url), file, publish
         self._clean = weakref.finalize(self, _remove, file, path, os.getpid())
-        self._committed = False
+        self._committed, self._local, self._unwritten = False, path is not None, 0
 
     def write(self, data: bytes | bytearray | memoryview) -> int:
         """Append all of `data`. After a failure nothing can be committed."""
@@ -43,6 +45,13 @@ class PendingFile:
         except BaseException:
             self.discard()
             raise
+        self._unwritten += done
+        if self._unwritten >= _WRITE_BACK_BYTES and self._local and hasattr(os, "posix_fadvise"):
+            # This advice starts the disk on what is new, so that the sync at the end has little to wait for.
+            with suppress(OSError):
+                start = self._file.tell() - self._unwritten
+                os.posix_fadvise(self._file.fileno(), start, self._unwritten, os.POSIX_FADV_DONTNEED)
+            self._unwritten = 0
         return done
 
     def commit(self) -> None:

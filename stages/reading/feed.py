@@ -22,7 +22,7 @@ _LINGER_SECONDS = 0.2
 # The consumer reads for itself while it waits this many times as long as it works, over so many seconds.
 _WAITING, _MEMORY_SECONDS = 3, 0.25
 # It stops for the rest of the pass when its reads have overrun a quick one's time by the slack.
-_QUICK_SECONDS, _SLACK_SECONDS = 0.005, 0.03
+_QUICK_SECONDS, _QUICK_BYTES, _SLACK_SECONDS = 0.005, 4 << 20, 0.03
 
 
 class Feed:
@@ -94,7 +94,7 @@ class Feed:
                 if self._held >= items or self.thread or self.finished or self._closed or not self._feeds.unaided:
                     return
                 self._in_caller = True
-            start = time.perf_counter()
+            start, held = time.perf_counter(), self._held
             try:
                 self._read()
             finally:
@@ -102,7 +102,7 @@ class Feed:
                     self._in_caller, closed = False, self._closed
                 if closed:
                     self._chunks.close()
-            self._feeds.note_read(time.perf_counter() - start)
+            self._feeds.note_read(time.perf_counter() - start, (self._held - held) * self._item_bytes())
             if self._error is not None and not isinstance(self._error, Exception):
                 raise self._error  # Ctrl-C cannot wait for its turn.
 
@@ -163,8 +163,9 @@ class Feeds:
         """Give reading without a thread a new chance."""
         self._slack, self.unaided = _SLACK_SECONDS, self._waiting >= 0
 
-    def note_read(self, seconds: float) -> None:
+    def note_read(self, seconds: float, nbytes: float) -> None:
         """Hear how long the consumer took to read a chunk."""
+        seconds /= max(nbytes / _QUICK_BYTES, 1)
         # One long pause may be the garbage collector's, so it counts as no more than a slow read.
         self._slack = min(self._slack + max(_QUICK_SECONDS - seconds, -2 * _QUICK_SECONDS), _SLACK_SECONDS)
         self.unaided = self.unaided and self._slack > 0
