@@ -8,7 +8,6 @@ It has no JSON or text decoder: those fields are decoded in Python.
 
 from __future__ import annotations
 
-import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
@@ -94,7 +94,7 @@ def evaluate(job: Job) -> Passes:
 
 def small(job: Job) -> Passes:
     def decode(*fields: Any) -> tuple[list[Any], ...]:
-        decoders: list[Callable[[bytes], Any]] = [json.loads, bytes.decode, int]
+        decoders: list[Callable[[bytes], Any]] = [msgspec.json.decode, bytes.decode, int]
         return tuple(list(map(decoder, _members(field))) for decoder, field in zip(decoders, fields))
 
     return _passes(job, lambda: _read(job, ["json", "txt", "cls"], shuffle=True), decode)

@@ -8,12 +8,12 @@ would weigh on the start of each short pass.
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from megatron import energon
 from megatron.energon.flavors import BaseWebdatasetFactory
 from megatron.energon.savable_loader import BasicDataLoader
@@ -52,7 +52,7 @@ class _Encoder(energon.TaskEncoder):
     def batch(self, samples: list[_Sample]) -> dict[str, Any]:
         raw = [sample.fields for sample in samples]
         if self.recipe == "small":
-            rows = [(json.loads(s["json"]), s["txt"].decode(), int(s["cls"])) for s in raw]
+            rows = [(msgspec.json.decode(s["json"]), s["txt"].decode(), int(s["cls"])) for s in raw]
             return {"batch": transforms.collate_small(rows)}
         pairs = [(transforms.by_torchvision(self.recipe, s["jpg"]), int(s["cls"])) for s in raw]
         return {"batch": transforms.collate_images(pairs)}

@@ -8,7 +8,6 @@ filter graph, and torchvision on its threads. It has no shuffle window, so a pla
 
 from __future__ import annotations
 
-import json
 import random
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
+import msgspec
 import spdl.io
 import torch
 from spdl.pipeline import PipelineBuilder
@@ -96,6 +96,8 @@ evaluate = train
 
 def small(job: Job) -> Passes:
     def decode(batch: list[Sample]) -> Any:
-        return transforms.collate_small([(json.loads(s["json"]), s["txt"].decode(), int(s["cls"])) for s in batch])
+        return transforms.collate_small(
+            [(msgspec.json.decode(s["json"]), s["txt"].decode(), int(s["cls"])) for s in batch]
+        )
 
     return _passes(job, decode)

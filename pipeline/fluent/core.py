@@ -267,7 +267,7 @@ class CoreMethods(Chain):
 
         Args:
             workers: By default, the cores that this rank really has. 0 runs everything in the caller.
-            mode: "auto" runs built-in stages on threads, and your functions in processes. On threads,
+            mode: "auto" runs built-in stages on up to 16 threads, and all else in processes. On threads,
                 the global random generators cannot be seeded for you; `sl.rng()` still is.
             init: Called once in each worker, with the worker's number if it takes an argument.
             prefetch: The least number of batches to work ahead.
