@@ -119,6 +119,7 @@ for key in sl.shards({urls!r}).map(lambda sample: sample["__key__"]).parallel(2)
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "000000\n"
+            eventually(lambda: len(workers(process.pid)) == 3)  # The first may answer before the second is forked.
             left = workers(process.pid)
             maps = [entry.path for worker in left for entry in getattr(worker, "memory_maps", list)()]
         finally:

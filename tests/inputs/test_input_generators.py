@@ -21,7 +21,8 @@ def noise():
 
 
 def loaded(pipeline):
-    return list(DataLoader(pipeline, batch_size=None, num_workers=2, collate_fn=lambda item: item))
+    options = {"collate_fn": lambda item: item, "multiprocessing_context": "fork"}
+    return list(DataLoader(pipeline, batch_size=None, num_workers=2, **options))
 
 
 def test_each_reader_has_its_own_numbers_and_share():

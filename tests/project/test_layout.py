@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -44,3 +46,9 @@ def test_type_checkers_see_every_exported_name():
     declared = {alias.asname for node in stub.body if isinstance(node, ast.ImportFrom) for alias in node.names}
     assert declared == set(sl.__all__)
     assert all(getattr(sl, name) for name in sl.__all__)
+
+
+def test_every_extra_that_a_message_names_exists():
+    code = "".join(path.read_text() for top in ("pipeline", "stages", "sources") for path in (ROOT / top).rglob("*.py"))
+    named = set(re.findall(r'require\("[^"]+", "([^"]+)"\)', code))
+    assert named and named <= set(metadata.metadata("shardline").get_all("Provides-Extra"))
