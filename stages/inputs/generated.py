@@ -245,8 +245,8 @@ class Iterate(_Produced):
         scope.reader = (0, 1)
         with ExitStack() as stack:
             items = _as_if_alone(self.items.__iter__ if isinstance(self.items, Iterable) else self.items)
-            step = _as_if_alone(_iterate, items, stack, "sl.iterable's function").__next__
-            for seen, value in enumerate(_each(partial(_as_if_alone, step) if context.workers > 1 else step), 1):
+            items = _as_if_alone(_iterate, items, stack, "sl.iterable's function")
+            for seen, value in enumerate(_each_alone(items) if context.workers > 1 else items, 1):
                 if self.count is not None and seen > self.count:
                     raise DataError(f"{self!r} has more items than its count. Correct it, or cut with .slice().")
                 if (seen - 1) % context.readers == seat:
@@ -270,9 +270,9 @@ def _as_if_alone(function: Callable[..., Any], *arguments: Any) -> Any:
         worker._worker_info = info
 
 
-def _each(step: Callable[[], Any]) -> Iterator[Any]:
-    """What `step` gives until it raises `StopIteration`. `iter(step, end)` would compare arrays with `end`."""
-    return itertools.starmap(step, itertools.repeat(()))
+def _each_alone(items: Iterator[Any]) -> Iterator[Any]:
+    while (value := _as_if_alone(next, items, _ENDED)) is not _ENDED:
+        yield value
 
 
 def _seat(context: Context) -> int:

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import sys
 import traceback
 from typing import Any
 
@@ -215,7 +216,7 @@ def test_an_unknown_name_gets_the_nearest(config, meant):
         ("yaml", "# nothing\n", "holds nothing"),
         ("yaml", "datasets:\n- {shards: a, weight: 1}\n- b", "datasets.1 has no weight"),
         ("yaml", "shards: !!python/name:os.getcwd ''", "YAML tag"),
-        ("json", '{"shards": "a",\n}', "comma"),
+        ("json", '{"shards": "a",\n}', "comma too many" if sys.version_info < (3, 13) else "trailing comma"),
         ("toml", "shards = a.tar", "without quotes"),
         ("json", '```json\n{"shards": "a"}\n```', "Markdown fence"),
         ("yaml", "seed:\u00a01\nshards: a-{0..1}.tar", "non-breaking"),

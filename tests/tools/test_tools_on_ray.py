@@ -3,12 +3,10 @@
 import json
 import os
 import subprocess
-import sys
-import tempfile
 import threading
 from contextlib import suppress
-from pathlib import Path
 
+import local_ray
 import psutil
 import pytest
 from faulty_http import serve
@@ -18,55 +16,11 @@ import shardline as sl
 
 pytestmark = pytest.mark.slow
 
-# By ray.init: `ray start` tells Ray's makers that statistics are off. A TPU would be looked up in cloud metadata.
-HEAD = """
-import sys, ray
-context = ray.init(
-    address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=2, num_gpus=0,
-    resources={"TPU": 0}, object_store_memory=80 << 20, _temp_dir=sys.argv[1], log_to_driver=False,
-)
-print(context.address_info["gcs_address"], flush=True)
-sys.stdin.read()
-ray.shutdown()
-"""
-
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The environment that reaches it, and its head's process."""
-    outward = []
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp", prefix="ray") as home,  # short, for its sockets' names
-        serve(Path(home), intercept=lambda handler: outward.append(handler.path)) as proxy,
-    ):
-        # Even with statistics off, Ray asks the clouds' metadata services unless this file names a provider.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_") and not k.lower().endswith("_proxy")}
-        env |= {
-            "HOME": home,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, in place of the route to a public address
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_memory_monitor_refresh_ms": "0",
-            "http_proxy": proxy.url,
-            "https_proxy": proxy.url,
-            "no_proxy": "127.0.0.1,localhost",
-        }
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", HEAD, home], env=env, text=True, **pipes) as head:
-            try:
-                address = head.stdout.readline().strip()
-                assert address.startswith("127.0.0.1:")
-                yield env | {"RAY_ADDRESS": address}, psutil.Process(head.pid)
-            finally:
-                family = psutil.Process(head.pid).children(recursive=True)
-                head.stdin.close()
-                with suppress(subprocess.TimeoutExpired):
-                    head.wait(30)
-                head.kill()
-                for process in family:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-    assert outward == []
+    with local_ray.confined(os.environ) as (env, _), local_ray.cluster(env) as running:
+        yield running
 
 
 def connections(head):

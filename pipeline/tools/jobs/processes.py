@@ -17,11 +17,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import cloudpickle
 
+from shardline.sources.cores import quota
 from shardline.sources.errors import UsageError, WorkerError
 from shardline.tools.jobs.batch import Batch, Outcome, attempt
 from shardline.tools.jobs.progress import LISTENER
@@ -31,10 +31,8 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 def _cores() -> int:
-    from shardline.sources.cores import quota
-
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(allowed, quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))))
+    return math.ceil(min(allowed, quota()))
 
 
 def _send(line: socket.socket, value: Any) -> None:
