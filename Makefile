@@ -12,6 +12,10 @@ APT = $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive a
 FILES := $(sort $(shell find pipeline stages sources -name '*.py' -o -name '*.pyi' -o -name '*.[ch]'))
 LINKED := $(VENV)/.linked-$(firstword $(shell echo $(FILES) | cksum))
 
+# The tests hold today's engine to the batches and states of this commit.
+RELEASE := b23dcc2
+RELEASED := .tools/released-$(RELEASE)
+
 .PHONY: help demo test test-s3 test-trainers test-slow test-cuda check format bench reference clean
 
 help:  ## List the targets
@@ -20,7 +24,7 @@ help:  ## List the targets
 demo: $(VENV)/.demo  ## Pack real images, then train on them from disk and over HTTP
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test  ## Run the tests that need no server or framework
+test: $(VENV)/.test $(RELEASED)  ## Run the tests that need no server or framework
 	$(PYTEST) -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
@@ -79,6 +83,12 @@ $(VENV)/.trainers: requirements/trainers.txt | $(VENV)/.test
 $(VENV)/.bench: benchmarks/requirements.txt | $(VENV)/.test
 	$(PIP) -r $<
 	@touch $@
+
+$(RELEASED): | $(VENV)/.test
+	@if git cat-file -e $(RELEASE) 2>/dev/null; then \
+		rm -rf $@-source && mkdir -p $@-source && git archive $(RELEASE) | tar -x -C $@-source && \
+		$(PIP) --no-deps --target $@ ./$@-source && rm -rf $@-source; \
+	else echo "This clone lacks the commit $(RELEASE), so the tests that compare with it are skipped."; fi
 
 .tools/seaweedfs:
 	@command -v micromamba >/dev/null || { echo "SeaweedFS comes from conda-forge: install micromamba first."; exit 1; }

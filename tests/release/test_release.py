@@ -1,0 +1,107 @@
+"""What the release b23dcc2 gave, stored and exported still holds. Never regenerate golden/."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import recipes
+import surface
+
+from shardline.engine.state import State
+
+HERE = Path(__file__).parent
+RELEASED = HERE.parents[1] / ".tools/released-b23dcc2"
+SEEDS = range(int(os.environ.get("SHARDLINE_TEST_SEEDS", 140)))
+
+pytestmark = pytest.mark.filterwarnings("ignore::shardline.ShardlineWarning")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    recipes.write_text(folder := tmp_path_factory.mktemp("text"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def released(folder):
+    if not RELEASED.is_dir():
+        pytest.skip("`make test` builds the release from git, if this clone has its commit")
+    command = [sys.executable, recipes.__file__, folder, str(SEEDS.start), str(SEEDS.stop)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(RELEASED)}))
+
+
+def comparable(state):
+    """A state in today's format, less its checks. Notes are left out too: they depend on how far it read ahead."""
+
+    def unchecked(position):
+        if not isinstance(position, list):
+            return position
+        return [unchecked(part) for part in position if not str(part).startswith("#")]
+
+    state = state and State.from_json(state).to_json()
+    return state and state | {"position": unchecked(state["position"]), "notes": None}
+
+
+def hold_to(records, tree, legs, folder):
+    """Each leg gives the release's items and state, from the release's state and from today's."""
+    theirs_before = ours_before = None
+    for leg, theirs in zip(legs, records):
+        for start in [theirs_before, ours_before] if theirs_before else [None]:
+            ours = recipes.run(tree, leg, folder, start)
+            # What was corrected: the release ended such a source in silence, and it had crashes.
+            if "stays empty" in ours.get("message", "") or (theirs.get("error") == "crash" and "error" not in ours):
+                return
+            assert ours.get("error") == theirs.get("error"), (tree, leg, ours.get("message"), theirs.get("message"))
+            if "error" not in ours:
+                assert (ours["length"], ours["items"]) == (theirs["length"], theirs["items"]), (tree, leg)
+                assert comparable(ours["state"]) == comparable(theirs["state"]), (tree, leg)
+        theirs_before, ours_before = theirs["state"], ours["state"]
+
+
+@pytest.mark.parametrize("name", recipes.NAMED)
+def test_stored_orders_and_states(name, folder):
+    records = json.loads((HERE / "golden/version-1.json").read_text())[name]
+    assert all(record["items"] and "error" not in record for record in records)
+    hold_to(records, *recipes.NAMED[name], folder)
+
+
+@pytest.mark.parametrize("first", SEEDS[::20])
+def test_random_pipelines_give_what_the_released_engine_gives(first, released, folder):
+    for seed in SEEDS[first : first + 20]:
+        hold_to(released[str(seed)], *recipes.draw(seed), folder)
+
+
+def test_the_random_pipelines_are_not_mostly_refused(released):
+    resumed = [records for records in released.values() if records[1]["items"] and "error" not in records[1]]
+    assert len(resumed) > len(released) / 2
+
+
+def accepts_every_call(now, then):
+    """Whether the parameters `now` keep those of `then`, in their places and with their defaults."""
+    positional = [[each for each in side if each[1].startswith("POSITIONAL")] for side in (now, then)]
+    optional = [each for each in now if len(each) == 3 or each[1].startswith("VAR")]
+    return (
+        all(each in now or (len(each) == 2 and each in [other[:2] for other in now]) for each in then)
+        and [each[0] for each in positional[0][: len(positional[1])]] == [each[0] for each in positional[1]]
+        and all(each in then or each in optional for each in now)
+    )
+
+
+def test_exported_names_signatures_and_flags():
+    then, now, flags = json.loads((HERE / "golden/exported.json").read_text()), surface.surface(), surface.flags()
+    had_flags = {(command, flag) for command, had in then.pop("flags").items() for flag in had}
+    assert (
+        len(had_flags) > 100 and {(command, flag) for command, flag in had_flags if flag not in flags[command]} == set()
+    )
+    assert [name for name in then if name not in now] == []
+    assert [name for name, had in then.items() if had and not accepts_every_call(now[name] or [], had)] == []
+
+
+def test_the_comparison_of_signatures_can_fail():
+    size, pad = ["size", "POSITIONAL_OR_KEYWORD"], ["pad", "POSITIONAL_OR_KEYWORD", "False"]
+    assert accepts_every_call([size, pad], [size])
+    for now in ([size], [pad, size], [size, [*pad[:2], "True"]], [size, pad, ["new", "KEYWORD_ONLY"]]):
+        assert not accepts_every_call(now, [size, pad])
