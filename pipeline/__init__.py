@@ -35,7 +35,7 @@ _HOMES = {
     "tools": "tools",
     "trainers": "trainers",
     "split_name": "sources.tar:split_name",
-    "rng": "stages.core.randomness:rng",
+    "rng": "stages.base.randomness:rng",
     "image": "sources.image",
     "audio": "sources.audio",
     "video": "sources.video",

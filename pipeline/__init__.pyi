@@ -36,7 +36,7 @@ from shardline.sources.storage import Cache as Cache
 from shardline.sources.storage import Transport as Transport
 from shardline.sources.tar import split_name as split_name
 from shardline.stages import PipelineStage as PipelineStage
-from shardline.stages.core.randomness import rng as rng
+from shardline.stages.base.randomness import rng as rng
 
 from . import distill as distill
 from . import stages as stages

@@ -7,8 +7,10 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardline.engine.ordering.dealing import ENDLESS
+from shardline.engine.progress import Progress
 from shardline.sources.codecs import decoder_for
 from shardline.sources.codecs.text import Integer, Text
 from shardline.sources.errors import ShardlineWarning, UsageError
@@ -18,19 +20,14 @@ from shardline.sources.shards.writer import ShardWriter, shard_url
 from shardline.sources.storage import Storage, basename, redact, sibling
 from shardline.sources.storage.pending import ExistsError
 from shardline.sources.storage.urls import split_query
-from shardline.stages.planning.dealing import ENDLESS
-
-if TYPE_CHECKING:
-    from shardline.pipeline import Pipeline
 
 
-def write_shards(pipeline: Pipeline, pattern: str | os.PathLike[str], renumber: bool, **options: Any) -> list[str]:
-    """Write this rank's share of one epoch. `options` are those of `ShardWriter`."""
-    with closing(pipeline.compose()) as copy:
-        progress = copy._progress
+def write_shards(progress: Progress, pattern: str | os.PathLike[str], renumber: bool, **options: Any) -> list[str]:
+    """Write this rank's share of one epoch, which moves `progress` on. `options` are those of `ShardWriter`."""
+    with closing(progress):
         progress.loaded = None
-        state = progress.driver.fresh(copy.epoch)
-        if progress.driver.bind(state)[0].count == ENDLESS:
+        state = progress.driver.fresh(progress.mailbox.epoch)
+        if progress.driver.bind(state).count == ENDLESS:
             raise UsageError("This pipeline is endless. Limit it with .with_epoch(n) before write_shards.")
         rank, world_size = state.rank, state.layout[0]
         _refuse_other_world_sizes(os.fspath(pattern), world_size, options["storage_options"])
@@ -38,7 +35,7 @@ def write_shards(pipeline: Pipeline, pattern: str | os.PathLike[str], renumber: 
         with ShardWriter(own, **options) as writer, warnings.catch_warnings():
             # Writers do not wait for each other, so unequal shares hang nothing.
             warnings.filterwarnings("ignore", ".*which hangs DDP", ShardlineWarning)
-            for number, item in enumerate(copy):
+            for number, item in enumerate(progress.iterate()):
                 writer.write(_as_sample(item, f"{rank:05d}-{number:012d}", renumber))
     return writer.urls
 

@@ -6,33 +6,33 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from multiprocessing.context import get_spawning_popen
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from shardline.engine import hosts, pickling, tally
-from shardline.engine.assembly import Assembly
+from shardline.adapters import hooks
+from shardline.engine import pickling
 from shardline.engine.consensus import identity
+from shardline.engine.planning.assembly import Assembly
+from shardline.engine.planning.explain import explain
+from shardline.engine.planning.promises import LENGTH, POSITION
 from shardline.engine.progress import Progress
+from shardline.engine.running.counters import column
 from shardline.engine.state import State
 from shardline.fluent.core import CoreMethods
 from shardline.fluent.distill import DistillMethods
 from shardline.fluent.media import MediaMethods
 from shardline.fluent.text import TextMethods
 from shardline.sources.errors import UsageError
-from shardline.stages.core.items import Items
-from shardline.stages.core.stage import PipelineStage, check_count
-from shardline.stages.reading.ranks import distributed
+from shardline.stages.base.arguments import check_count
+from shardline.stages.base.items import Items
+from shardline.stages.base.stage import PipelineStage
+from shardline.stages.ranks import distributed
 from shardline.stages.samples import Compose
 from shardline.stats import Stats
 
 Self = TypeVar("Self", bound="Pipeline")
-
-_NOT_COUNTABLE = (
-    "Its counts must be known (shardline index URLS, or counts=), and it must have no filter, skipping, packing "
-    "or generator"
-)
 
 
 class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableDataset[Any]):
@@ -78,7 +78,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         return "Pipeline(\n" + "".join(f"    {stage!r},\n" for stage in self.stages) + ")"
 
     def __iter__(self) -> Iterator[Any]:
-        return hosts.iterate(self._progress)
+        return hooks.iterate(self._progress)
 
     def __copy__(self: Self) -> Self:
         return self.compose()
@@ -89,18 +89,18 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def __len__(self) -> int:
         """The items that this rank gets in a whole epoch. Raises `TypeError` if that is not known."""
         progress = self._progress
-        hosts.before_length(progress)
+        hooks.before_length(progress)
         if progress.assembly.declared is not None:
-            return hosts.checked_length(progress.assembly.declared)
+            return hooks.checked_length(progress.assembly.declared)
         state = progress.driver.fresh(self.epoch)
         progress.compare_with_other_ranks(state)
-        flow = progress.driver.bind(state)[0]
-        if flow.length is None:
-            why = "It is endless" if flow.count else _NOT_COUNTABLE
+        operator = progress.driver.bind(state)
+        if operator.length is None:
+            why = "It is endless." if operator.count else operator.node.promises.lost.get(LENGTH)
             raise TypeError(
-                f"This pipeline has no length. {why}. Set one, after batching, with .with_epoch(n) or .with_length(n)."
+                f"This pipeline has no length. {why} Or set one after batching, with .with_epoch(n) or .with_length(n)."
             )
-        return hosts.checked_length(flow.length, flow.total, state.layout[0])
+        return hooks.checked_length(operator.length, operator.total, state.layout[0])
 
     @property
     def epoch(self) -> int:
@@ -110,7 +110,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in DataLoader workers too. A position loaded in it is kept."""
         check_count("The epoch", epoch, 0)
-        hosts.set_epoch(self._progress, int(epoch))
+        hooks.set_epoch(self._progress, int(epoch))
         if distributed():  # Under DataLoader workers, this is all that the training process calls.
             self._progress.compare_with_other_ranks(self._progress.driver.fresh(self.epoch))
 
@@ -129,20 +129,20 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         >>> sum(1 for _ in pipeline)
         3
         """
-        return hosts.state(self._progress).to_json()
+        return hooks.state(self._progress).to_json()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot."""
-        hosts.load(self._progress, State.from_json(state_dict))
+        hooks.load(self._progress, State.from_json(state_dict))
 
     def skip(self, steps: int) -> None:
         """Make the next pass start `steps` later than it would, without reading or decoding them."""
         check_count("steps", steps, 0)
         progress = self._progress
         start = progress.next_start(progress.driver)
-        flow = progress.driver.bind(start)[0]
-        if not flow.countable:
-            raise UsageError(f"Only a countable pipeline can skip steps. {_NOT_COUNTABLE}.")
+        operator = progress.driver.bind(start)
+        if not operator.countable:
+            raise UsageError(f"Only a countable pipeline can skip steps. {operator.node.promises.lost.get(POSITION)}")
         steps = start.steps + int(steps)
         progress.load(replace(start, steps=steps, position=steps, countable=True))
 
@@ -164,16 +164,18 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         state = driver.fresh(self.epoch if epoch is None else epoch, (step % workers, workers))
         if rank is not None and not 0 <= rank < state.layout[0]:
             raise UsageError(f"Rank {rank} does not exist in a world of size {state.layout[0]}. Pass world_size=.")
-        flow = driver.bind(replace(state, rank=state.rank if rank is None else rank), dry=True)[0]
-        if not flow.countable:
-            raise UsageError(f"Only a countable pipeline knows its keys ahead. {_NOT_COUNTABLE}.")
-        if step // workers >= (flow.count or 0):
+        operator = driver.bind(replace(state, rank=state.rank if rank is None else rank), dry=True)
+        if not operator.countable:
+            raise UsageError(
+                f"Only a countable pipeline knows its keys ahead. {operator.node.promises.lost.get(POSITION)}"
+            )
+        if step // workers >= (operator.count or 0):
             raise UsageError(f"The epoch has no step {step}.")
-        with flow.open(step // workers) as stream:
-            places = _places(stream.take(1))
+        with operator.open(step // workers) as stream:
+            addresses = _addresses(stream.take(1))
         return [
             key
-            for (catalog, part), same in groupby(places, lambda place: place[:2])
+            for (catalog, part), same in groupby(addresses, lambda address: address[:2])
             for key in catalog.keys(part, np.array([row for _, _, row in same]))
         ]
 
@@ -183,7 +185,21 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
 
         A shard whose count is unknown counts as one.
         """
-        return int(tally.column(self._progress.counts(), "skips").sum())
+        return int(column(self._progress.counts(), "skips").sum())
+
+    def explain(self, file: TextIO | None = None) -> None:
+        """Print the plan: where each stage runs, what is fused, and which promises hold. It reads no sample.
+
+        For each promise that is lost, it names the stage that cost it and the remedy.
+
+        >>> sl.shards("data/train-0000.tar").select(bool).batched(8).explain()
+        World size 1, lanes 1.
+        ...
+          no   The length is known
+               Select(bool) drops or adds an unknown number of items. Use .subset() on an index.
+        ...
+        """
+        print(explain(self._progress.driver.plan(list(self._progress.assembly.ranks.find()[1]))), file=file)
 
     def stats(self) -> Stats:
         """What each stage has done so far, in this process and its workers. Print it to see the bottleneck.
@@ -224,6 +240,8 @@ def assembly_of(pipeline: Pipeline) -> Assembly:
     return pipeline._progress.assembly
 
 
-def _places(items: Items) -> list[Any]:
+def _addresses(items: Items) -> list[Any]:
     """The (catalog, part, row) of each sample in some dry items, however they are grouped."""
-    return [place for value in items.values for place in (_places(value) if isinstance(value, Items) else [value])]
+    return [
+        address for value in items.values for address in (_addresses(value) if isinstance(value, Items) else [value])
+    ]

@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.engine import tally
+from shardline.engine.running import counters
 from shardline.sources.errors import UsageError
-from shardline.stages.core.runtime import walk
-from shardline.stages.core.stage import PipelineStage
-from shardline.stages.decode import Decode
-from shardline.stages.device import ToDevice
-from shardline.stages.parallel import Parallel, usable_cores
-from shardline.stages.reading.read import Read
-from shardline.stages.reading.source import Source
-from shardline.stages.work.sample_stage import SampleStage
+from shardline.stages import Decode, Parallel, ToDevice
+from shardline.stages.base.source import Files, Listed, Source
+from shardline.stages.base.stage import PipelineStage, SampleStage, parts, walk
+from shardline.stages.parallel import usable_cores
 
 if TYPE_CHECKING:
     from shardline.engine.progress import Progress
@@ -74,8 +70,8 @@ class Stats:
     """
 
     def __init__(self, stages: Sequence[PipelineStage], counts: NDArray[np.float64]) -> None:
-        self._bound, self._counts = stages, counts
-        waited, consumed, workers_waited, workers_consumed = counts[: len(tally.TIMES)].tolist()
+        self._stages, self._counts = stages, counts
+        waited, consumed, workers_waited, workers_consumed = counts[: len(counters.TIMES)].tolist()
         # Trainers peek at a batch before they start their workers, so the longer record decides.
         by_workers = workers_waited + workers_consumed > waited + consumed
         self.waited = None if by_workers else _share(waited, consumed)
@@ -88,18 +84,18 @@ class Stats:
     @classmethod
     def of(cls, progress: Progress) -> Stats:
         """The counts of a pipeline so far."""
-        return cls(walk(progress.assembly.bound), progress.counts())
+        return cls(walk(progress.assembly.folded), progress.counts())
 
     def __sub__(self, earlier: Stats) -> Stats:
-        if list(map(id, self._bound)) != list(map(id, earlier._bound)):
+        if list(map(id, self._stages)) != list(map(id, earlier._stages)):
             raise UsageError("Only two snapshots of one pipeline can be subtracted.")
-        return Stats(self._bound, self._counts - earlier._counts)
+        return Stats(self._stages, self._counts - earlier._counts)
 
     def as_dict(self, prefix: str = "data/") -> dict[str, float]:
         """Every number under a flat name, such as "data/waited" or "data/Decode/busy", for a logger."""
         shares = {"waited": self.waited, "workers_busy": self.workers_busy}
         flat = {prefix + name: share for name, share in shares.items() if share is not None}
-        for row in _rows(self._bound, self._counts):
+        for row in _rows(self._stages, self._counts):
             numbers = list(row._asdict().items())[2:]
             flat |= {f"{prefix}{row.name}/{name}": number for name, number in numbers}
         return flat
@@ -110,7 +106,7 @@ class Stats:
         if (self.waited or 0) < _KEEPING_UP and (self.workers_busy or 0) < 1 - _WORKERS_IDLE:
             return "consumer", "The pipeline keeps up: the time goes to the training step. No setting here will help."
         # The sources of a mixture hold the loop up together, each for its share.
-        sources = [number for number, stage in enumerate(self._bound) if isinstance(stage, Read)]
+        sources = [number for number, stage in enumerate(self._stages) if isinstance(stage, Listed)]
         together = sum(rows[number].blocked for number in sources)
         worst = max(range(len(rows)), key=lambda n: (together if n in sources else rows[n].blocked, rows[n].blocked))
         if self._wait - sum(row.blocked for row in rows) > (together if worst in sources else rows[worst].blocked):
@@ -118,7 +114,7 @@ class Stats:
                 "No stage explains the wait: it goes to shuffling, grouping and handing items over. Batch them, or "
                 "use larger batches. If the run was short, this is its start."
             )
-        return rows[worst].name, _advice(self._bound, worst, rows[worst], self.workers_busy is not None)
+        return rows[worst].name, _advice(self._stages, worst, rows[worst], self.workers_busy is not None)
 
     def __repr__(self) -> str:
         heads = ["stage", "items", "MB", "busy s", "blocked s", "retries", "skips", "cache hits"]
@@ -155,12 +151,12 @@ def _cells(row: StageStats) -> list[str]:
 
 
 def _rows(stages: Sequence[PipelineStage], counts: NDArray[np.float64]) -> list[StageStats]:
-    columns = {name: tally.column(counts, name) for name in tally.COLUMNS}
+    columns = {name: counters.column(counts, name) for name in counters.COLUMNS}
     blocked = _blame(stages, columns["busy"], columns["blocked"])
     seen: Counter[str] = Counter()
     rows = []
     for number, stage in enumerate(stages):
-        kind = type(stage.source if isinstance(stage, Read) else stage).__name__
+        kind = type(stage).__name__
         seen[kind] += 1
         whole = {name: round(float(column[number])) for name, column in columns.items()}
         rows.append(
@@ -177,10 +173,14 @@ def _rows(stages: Sequence[PipelineStage], counts: NDArray[np.float64]) -> list[
     return rows
 
 
+def _poolable(stage: PipelineStage) -> bool:
+    return any(isinstance(part, SampleStage) and part.pooled for part in parts(stage))
+
+
 def _pool(stages: Sequence[PipelineStage]) -> tuple[int, list[int]]:
     """The number of the `Parallel` stage, or -1, and those of the stages that run in its pool."""
     at = next((n for n, stage in enumerate(stages) if isinstance(stage, Parallel) and stage.workers != 0), -1)
-    return at, [number for number in range(at) if isinstance(stages[number], SampleStage)]
+    return at, [number for number in range(at) if _poolable(stages[number])]
 
 
 def _blame(
@@ -188,7 +188,7 @@ def _blame(
 ) -> NDArray[np.float64]:
     """How much of the consumer's wait is due to each stage."""
     # Work in the consumer's own thread is all waited for. Of work elsewhere, only what it blocked on is.
-    ahead = [isinstance(stage, Read) and stage.source.storage_settings() is not None for stage in stages]
+    ahead = [isinstance(stage, Files) for stage in stages]
     blame = np.where(np.array(ahead) | (blocked > 0), blocked, busy)
     at, pooled = _pool(stages)
     if pooled:
@@ -201,8 +201,8 @@ def _blame(
 
 def _advice(stages: Sequence[PipelineStage], number: int, row: StageStats, by_workers: bool) -> str:
     stage, (at, pooled) = stages[number], _pool(stages)
-    if isinstance(stage, Read) and (settings := stage.source.storage_settings()) is not None:
-        return _reading_advice(row, settings.get("cache") is not None)
+    if isinstance(stage, Files):
+        return _reading_advice(row, stage.cache is not None)
     if isinstance(stage, Parallel):
         return (
             "The time goes to starting the workers and to sending them samples. Put batched() before parallel(), "
@@ -212,16 +212,16 @@ def _advice(stages: Sequence[PipelineStage], number: int, row: StageStats, by_wo
         return "On the CPU it finishes images in the training loop's thread. Give it the device that the model is on."
     if isinstance(stage, ToDevice):
         return "Keep images uint8 until they are on the device, and let to_device(normalize=...) finish them."
-    if not isinstance(stage, SampleStage):
+    if not _poolable(stage):
         more = "Raise the DataLoader's num_workers, or move" if by_workers else "Move"
-        what = "gives its items" if isinstance(stage, (Read, Source)) else "runs"
+        what = "gives its items" if isinstance(stage, Source) else "runs"
         return f"It {what} in one thread. {more} its heavy work into a map() that parallel() covers."
     cheaper = "make the stage cheaper"
     if isinstance(stage, Decode):
         cheaper = "decode less: fields=, a decoder that crops (sl.image.random_resized_crop), or smaller images"
     parallel = stages[at]
     if number in pooled and isinstance(parallel, Parallel):
-        size, cores = parallel.size(), usable_cores()
+        size, cores = parallel.workers or usable_cores(), usable_cores()
         if size < cores:
             return f"Raise parallel({size}) towards this rank's {cores} cores, or {cheaper}."
         return (

@@ -47,3 +47,17 @@ class WorkerError(ShardlineError, RuntimeError):
 
 class ShardlineWarning(UserWarning):
     """Something works, but probably not as intended. The message names the remedy."""
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether this is a fault of the program or the machine, which skipping would only hide."""
+    never_skipped = (ImportError, MemoryError, NameError, SyntaxError, RecursionError)
+    return isinstance(error, never_skipped) or (isinstance(error, ShardlineError) and not isinstance(error, DataError))
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception in words, with its class unless it is a `DataError`. It works even if `str(error)` raises."""
+    try:
+        return str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+    except Exception:
+        return f"{type(error).__name__}, whose message cannot be shown"

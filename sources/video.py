@@ -97,8 +97,6 @@ class Frames(Decoder):
     stride: int
     size: tuple[int, int] | None
 
-    releases_gil = True
-
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
         with _open(data, limits) as (stream, packets):
             return _stack(itertools.islice(_decode(stream, packets), 0, None, self.stride), self.size, limits)
@@ -112,8 +110,6 @@ class Clip(Decoder):
     start: str | float
     size: tuple[int, int] | None
     pad: bool
-
-    releases_gil = True
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
         with _open(data, limits) as (stream, packets):

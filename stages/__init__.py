@@ -1,26 +1,24 @@
-"""`PipelineStage` and every stage. Each is described by its fluent method on `Pipeline`."""
+"""Every stage. A stage is a description, which `shardline.engine` runs. Its fluent method on `Pipeline` explains it."""
 
-from shardline.stages.agree import EndTogether
+from shardline.stages.base.source import ResampleShards, ShuffleShards, SplitByWorker
+from shardline.stages.base.stage import PipelineStage, SampleStage, WindowStage
 from shardline.stages.batch import Batch, Unbatch
 from shardline.stages.buckets import BatchBy, Bucket
-from shardline.stages.core.stage import PipelineStage
 from shardline.stages.decode import Decode
 from shardline.stages.device import ToDevice
 from shardline.stages.distill import MixPairs, Pair, RecordTeacher, ReplayTeacher
 from shardline.stages.epochs import Repeat, Slice, WithEpoch, WithLength
 from shardline.stages.frames import EpisodeWindows, SampleWindows
-from shardline.stages.mixing.combination import Concat, Interleave
-from shardline.stages.mixing.mix import Mix
-from shardline.stages.mock import Mock
+from shardline.stages.inputs.mock import Mock
+from shardline.stages.inputs.shards import ListShards, ReadTar
+from shardline.stages.mixtures import Concat, Interleave, Mix
 from shardline.stages.parallel import Parallel
-from shardline.stages.reading.ranks import SplitByRank
-from shardline.stages.reading.source import ResampleShards, ShuffleShards, SplitByWorker
-from shardline.stages.reading.subset import Subset
+from shardline.stages.ranks import SplitByRank
 from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
-from shardline.stages.shards import ListShards, ReadTar
 from shardline.stages.shuffle import Shuffle
+from shardline.stages.subset import Subset
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
-from shardline.stages.work.sample_stage import SampleStage
+from shardline.stages.together import EndTogether
 
 __all__ = [
     "Batch",
@@ -65,6 +63,7 @@ __all__ = [
     "Tokenize",
     "Unbatch",
     "Varlen",
+    "WindowStage",
     "WithEpoch",
     "WithLength",
 ]

@@ -4,104 +4,74 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from math import inf
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.errors import DataError, ShardlineError, UsageError
-from shardline.sources.hashing import permutation, spread
-from shardline.stages.batch import Collating
-from shardline.stages.core.context import Context
-from shardline.stages.core.faults import Fault, OnError, handle
-from shardline.stages.core.flow import Chunk, Chunks, Flow, Position
-from shardline.stages.core.items import Items, as_list, describe
-from shardline.stages.core.randomness import Scope
-from shardline.stages.core.stage import Upstream, brief, check_count, check_function
-from shardline.stages.core.window import Windows
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.hashing import permutation
+from shardline.stages.base.arguments import brief, check_count, check_function
+from shardline.stages.base.buffers import BatchBuffers, Work
+from shardline.stages.base.items import HOLE, Items, describe
+from shardline.stages.base.stage import Part, PipelineStage, WindowStage
+from shardline.stages.batch import Collate, Collating
 from shardline.stages.decode import Decode
-from shardline.stages.planning.dealing import ENDLESS
 from shardline.stages.text.fields import MASK, TOKENS, as_sample, check_number, name_in, own_mask, sequence
-from shardline.stages.work.apply import Apply
-from shardline.stages.work.program import Work
 
 Alike = dict[Any, list[int]]
 """The numbers of a window's samples, by key."""
 Batches = list[tuple[Any, list[int]]]
-"""For each batch: what `finish` needs, and the numbers of its samples."""
-
-_BARREN_WINDOWS = 100
+"""For each batch: its form, which is its width or its decoders, and the numbers of its samples."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Sorting(Collating):
-    """Sorts each `window` samples into batches. `on_error` applies to a sample whose key cannot be had."""
+class Sorting(Collating, WindowStage):
+    """Sorts each `window` samples into batches, whose members go on as (the batch's form, the sample)."""
 
     window: int = 4096
-
-    calls_user: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("window", self.window)
 
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return _Keyed(self), self, Collate(self)
+
     def key_for(self, sample: Any) -> Hashable:
-        """What the sample is sorted by."""
+        """What the sample is sorted by. `on_error` applies to one whose key cannot be had."""
         raise NotImplementedError
 
     def divide(self, alike: Alike) -> Batches:
         """The batches of one window."""
         raise NotImplementedError
 
-    def finish(self, plan: Any, members: Items, skips: bool, work: Work) -> Any:
-        """The batch of these samples, in the pool. `skips` says that `on_error` may let a sample go."""
-        raise NotImplementedError
+    def arrange(self, window: Items, seed: int) -> Items:
+        alike: Alike = {}
+        for number, keyed in enumerate(window.values):
+            if keyed is not HOLE:
+                alike.setdefault(keyed[0], []).append(number)
+        batches, groups = self.divide(alike), []
+        for form, numbers in map(batches.__getitem__, permutation(len(batches), seed).tolist()):
+            members = window.pick(np.array(numbers))
+            groups.append(members.holding([(form, sample) for _, sample in members.values]))
+        return Items.grouping(groups)
+
+
+class _Keyed(Part):
+    """Turns each sample into (its key, the sample)."""
+
+    pooled, leaves_holes = False, True
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.owner.runs_user_code)
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [self.finish(plan, members, skips, work) for plan, members, skips in values]
-
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        return Apply.after(_Sorted(upstream(context), context, self), self, context)
-
-
-class _Sorted(Windows):
-    def __init__(self, upstream: Flow, context: Context, stage: _Sorting) -> None:
-        super().__init__(upstream, context, int(stage.window))
-        self._stage, self._barren, self._on_error = stage, 0, stage.on_error or context.on_error
-        if upstream.count == ENDLESS:
-            self.count = self.total = ENDLESS
-
-    def arrange(self, window: Items, number: int) -> Items:
-        context = self.context
-        scope = Scope(self._stage.calls_user, context.limits, (context.reader, context.readers))
-        with scope.entered():
-            alike = self._alike(window, scope)
-            scope.reseed(context.own_seed(number, "divide"))
-            batches = self._stage.divide(alike)
-        self._barren = 0 if batches else self._barren + 1
-        if self._barren >= _BARREN_WINDOWS and self.count == ENDLESS:
-            raise ShardlineError(f"{self._stage!r} filled no batch in {self._barren} windows. Use a larger window.")
-        batches = [batches[at] for at in permutation(len(batches), context.own_seed(number)).tolist()]
-        groups = Items.grouping([window.pick(np.array(numbers)) for _, numbers in batches])
-        skips = self._on_error != "raise"
-        return groups.holding([(plan, members, skips) for (plan, _), members in zip(batches, groups.values)])
-
-    def _alike(self, window: Items, scope: Scope) -> Alike:
-        stage, context = self._stage, self.context
-        meter, on_error = context.runtime.meter(stage), self._on_error
-        seeds = spread(window.seeds, context.depth).tolist()
-        alike: Alike = {}
-        for number, (sample, seed, scope.label) in enumerate(zip(as_list(window.values), seeds, window.labels)):
-            scope.reseed(seed)
-            try:
-                alike.setdefault(stage.key_for(sample), []).append(number)
-                meter.streak = 0
-            except Exception as error:
-                handle(Fault(number, scope.label, error).explain(stage, on_error == "raise"), on_error, meter)
-        return alike
+        return [(self.owner.key_for(sample), sample) for sample in values]
 
 
 def _runs(numbers: list[int], size: int, drop_short: bool) -> list[list[int]]:
@@ -109,7 +79,7 @@ def _runs(numbers: list[int], size: int, drop_short: bool) -> list[list[int]]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BatchBy(_Sorting):
+class BatchBy(Sorting):
     """Collate samples that have the same key. See `Pipeline.batched_by`."""
 
     key: Callable[[Any], Any] | str
@@ -117,8 +87,6 @@ class BatchBy(_Sorting):
     _: KW_ONLY
     decode: Callable[[Any], Mapping[str, Decoder | None]] | None = None
     drop_short: bool = False
-
-    calls_user = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,8 +101,17 @@ class BatchBy(_Sorting):
         size = "a function" if callable(self.size) else self.size
         return f"BatchBy({size}, window={self.window}, drop_short={self.drop_short})"
 
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return _Keyed(self), self, *[_DecodeMembers(self)] * (self.decode is not None), Collate(self)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(map(callable, (self.key, self.size, self.decode)))
+
     def key_for(self, sample: Any) -> Hashable:
-        return _by_value(sample[name_in(sample, self.key)] if isinstance(self.key, str) else self.key(sample))
+        key = _by_value(sample[name_in(sample, self.key)] if isinstance(self.key, str) else self.key(sample))
+        hash(key)  # An unhashable key is this sample's fault.
+        return key
 
     def divide(self, alike: Alike) -> Batches:
         batches: Batches = []
@@ -161,67 +138,17 @@ class BatchBy(_Sorting):
             )
         return decode
 
-    def finish(self, plan: Decode | None, members: Items, skips: bool, work: Work) -> Any:
-        if plan is None:
-            return self.batch(members, None)
-        decoded, faults = _decoded(plan, members, work)
-        if skips:
-            return _Attempt([self.batch(decoded, None)] if decoded else [], faults)
-        if faults:
-            raise DataError(
-                f"in its batch is {describe(faults[0].label)}, and {str(faults[0].error).rstrip('.')}. To go on "
-                'without such samples, pass on_error="warn" or "skip"'
-            ) from faults[0].error
-        return self.batch(decoded, None)
-
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        batches, on_error = super().flow(upstream, context), self.on_error or context.on_error
-        return batches if self.decode is None or on_error == "raise" else _Skipping(batches, context, self, on_error)
+    def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
+        return super().batch(members.holding([sample for _, sample in members.values]), buffers)
 
 
-def _decoded(decode: Decode, members: Items, work: Work) -> tuple[Items, list[Fault]]:
-    """The members that decode, and the faults of the others."""
+class _DecodeMembers(Part):
+    """Decodes the members of a batch with that batch's decoders."""
 
-    def attempt(items: Items) -> Items:
-        return items.holding(decode.apply_all(items.values, Work(spread(items.seeds, -1), items.labels, work.limits)))
+    on_members = True
 
-    with suppress(DataError):
-        return attempt(members), []
-    sound, faults = [], []
-    for number, label in enumerate(members.labels):
-        try:
-            sound.append(attempt(members[number : number + 1]))
-        except DataError as error:
-            faults.append(Fault(number, label, error))
-    return Items.join(sound), faults
-
-
-class _Attempt(NamedTuple):
-    """A batch, unless none of its samples decoded, and the faults of those that did not."""
-
-    batch: list[Any]
-    faults: list[Fault]
-
-
-class _Skipping(Flow):
-    """The batches of `attempts`. It applies `on_error` to their faults, which a worker cannot do."""
-
-    def __init__(self, attempts: Flow, context: Context, stage: BatchBy, on_error: OnError) -> None:
-        self._attempts, self._context, self._stage, self._on_error = attempts, context, stage, on_error
-        self.like(attempts)
-
-    def chunks(self, at: Position) -> Chunks:
-        meter, streak = self._context.runtime.meter(self._stage), 0
-        with self._attempts.open(at) as stream:
-            while chunk := stream.pull(1):
-                batch, faults = chunk.items.values[0]
-                # Each key that is found resets the meter's streak, and says nothing about decoding.
-                meter.streak = streak
-                for fault in faults:
-                    handle(fault.explain(self._stage, skippable=False), self._on_error, meter)
-                streak = meter.streak = 0 if batch else meter.streak
-                if batch:
-                    yield Chunk(chunk.items.holding(batch), chunk.after)
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [(None, sample) for sample in values[0][0].apply_all([sample for _, sample in values], work)]
 
 
 def _by_value(key: Any) -> Hashable:
@@ -232,7 +159,7 @@ def _by_value(key: Any) -> Hashable:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bucket(_Sorting):
+class Bucket(Sorting):
     """Pad and collate samples of similar length. See `Pipeline.bucket`."""
 
     max_tokens: int | None = None
@@ -285,7 +212,7 @@ class Bucket(_Sorting):
         return int(-(-max(length, 1) // self.multiple) * self.multiple)
 
     def _rows(self, width: int) -> int:
-        return int(min(self.size or ENDLESS, self.max_tokens // width if self.max_tokens else ENDLESS))
+        return int(min(self.size or inf, self.max_tokens // width if self.max_tokens else inf))
 
     def _arrays(self, sample: Any) -> dict[str, NDArray[Any]]:
         fields = as_sample(sample, self.field)
@@ -314,23 +241,23 @@ class Bucket(_Sorting):
             start += self._rows(width)
         return batches
 
-    def finish(self, plan: int, members: Items, skips: bool, work: Work) -> Any:
-        samples = [dict(as_sample(sample, self.field)) for sample in as_list(members.values)]
+    def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
+        widest, samples = members.values[0][0], [dict(as_sample(sample, self.field)) for _, sample in members.values]
         arrays = [self._arrays(sample) for sample in samples]
         lengths = [len(each[self.field]) for each in arrays]
-        masks = np.arange(plan) < np.array(lengths)[:, None]
+        masks = np.arange(widest) < np.array(lengths)[:, None]
         for sample, mask, length in zip(samples, masks, lengths):
             if (given := own_mask(sample, length)) is not None:
                 mask[:length] = given
         for name, fill in self._fills.items():
             rows = [each[name] for each in arrays]
             own = list(map(len, rows))
-            width = plan if own == lengths else self._rounded(max(own))
+            width = widest if own == lengths else self._rounded(max(own))
             for sample, row in zip(samples, _padded(name, rows, width, fill, members.labels)):
                 sample[name] = row
         for sample, mask in zip(samples, masks):
             sample[MASK] = mask
-        return self.batch(members.holding(samples), None)
+        return super().batch(members.holding(samples), None)
 
 
 def _padded(name: str, rows: list[NDArray[Any]], width: int, fill: float, labels: Any) -> NDArray[Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.errors import DataError, UsageError
-from shardline.stages.core.items import describe
-from shardline.stages.work.room import Room
+from shardline.stages.base.buffers import BatchBuffers
+from shardline.stages.base.items import describe
 
 PAD = "__pad__"
 
@@ -17,8 +17,8 @@ PAD = "__pad__"
 class Collator:
     """Collates the samples with these labels. `Pipeline.batched` has the rules."""
 
-    def __init__(self, labels: Sequence[Any], room: Room | None, defaults: Mapping[str, Any] | None) -> None:
-        self._labels, self._room, self._defaults = labels, room, defaults or {}
+    def __init__(self, labels: Sequence[Any], buffers: BatchBuffers | None, defaults: Mapping[str, Any] | None) -> None:
+        self._labels, self._buffers, self._defaults = labels, buffers, defaults or {}
 
     def collate(self, values: Sequence[Any], where: str = "the sample", top: bool = True) -> Any:
         """The batch of `values`. `where` names them in a message."""
@@ -67,7 +67,7 @@ class Collator:
     def _tensors(self, tensors: Sequence[Any], where: str) -> Any:
         import torch
 
-        if self._room and (array := self._room.holding(tensors)) is not None and tensors[0].dtype == torch.uint8:
+        if self._buffers and (array := self._buffers.holding(tensors)) is not None and tensors[0].dtype == torch.uint8:
             return torch.from_numpy(array).permute(0, 3, 1, 2)
         self._check_shapes([tuple(tensor.shape) for tensor in tensors], where)
         if tensors[0].dim() == 3 and tensors[0].stride(0) == 1 and tensors[0].dtype == torch.uint8:
@@ -89,11 +89,31 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def marked(item: Any, mark: Any, field: str = PAD) -> Any:
+def marked(item: Any, mark: Any, field: str) -> Any:
     """The item with a mark: under `field` in a dict, or else as the last element of a tuple."""
     if isinstance(item, Mapping):
         return {**item, field: mark}
     return (*item, mark) if isinstance(item, tuple) else (item, mark)
+
+
+def marked_as_padding(item: Any, mark: Any, masked: bool = False) -> Any:
+    """The item with `mark`, a bool or one for each row. An earlier mask of padding is kept, and marks these rows too.
+
+    `masked` says that a tuple may end in such a mask.
+    """
+    if isinstance(item, Mapping):
+        return marked(item, _either(item[PAD], mark) if PAD in item else mark, PAD)
+    if masked and isinstance(item, tuple) and str(getattr(item[-1], "dtype", "")).endswith("bool"):
+        item = (*item[:-1], _either(item[-1], mark))
+    return marked(item, mark, PAD)
+
+
+def _either(mask: Any, mark: Any) -> Any:
+    if isinstance(mask, Mapping):
+        return {name: _either(each, mark) for name, each in mask.items()}
+    if isinstance(mask, list):
+        return [_either(*pair) for pair in zip(mask, [mark] * len(mask) if isinstance(mark, bool) else mark.tolist())]
+    return mask | (mark if isinstance(mark, bool) else mark.reshape(-1, *[1] * (mask.ndim - 1)))
 
 
 def uncollate(batch: Any) -> list[Any]:

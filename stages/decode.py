@@ -11,12 +11,11 @@ import numpy as np
 
 from shardline.sources.codecs import as_decoder, decoder_for
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.errors import DataError
-from shardline.stages.core.faults import is_fatal
-from shardline.stages.core.stage import check_function
+from shardline.sources.errors import DataError, LimitError, cause_of, is_fatal
+from shardline.stages.base.arguments import check_function
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.stage import SampleStage
 from shardline.stages.samples import fields_of
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 Choice = Decoder | Callable[[bytes], Any] | None
 
@@ -76,6 +75,5 @@ def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Wor
     except Exception as error:
         if is_fatal(error):
             raise
-        kind = type(error) if isinstance(error, DataError) else DataError
-        cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-        raise kind(f"its field {name!r} does not decode: {cause}") from error
+        kind = LimitError if isinstance(error, LimitError) else DataError
+        raise kind(f"its field {name!r} does not decode: {cause_of(error)}") from error

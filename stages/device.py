@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardline.sources.errors import DataError, UsageError
-from shardline.stages.core.context import Context
-from shardline.stages.core.faults import Fault
-from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
-from shardline.stages.core.items import Items, as_list
-from shardline.stages.core.stage import PipelineStage, Upstream
+from shardline.sources.errors import UsageError
+from shardline.stages.base.stage import PipelineStage
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +34,6 @@ class ToDevice(PipelineStage):
     images: Sequence[str | int] | None = None
 
     level = "rank"
-    takes_span = True
 
     def __post_init__(self) -> None:
         self.statistics()
@@ -61,61 +54,19 @@ class ToDevice(PipelineStage):
     def signature(self) -> None:
         return None
 
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        return upstream(context) if context.dry else _OnDevice(upstream(context), self, context)
+    def mover(self) -> Mover:
+        """What moves this process's batches."""
+        import torch
 
-
-class _OnDevice(Passing):
-    def __init__(self, upstream: Flow, stage: ToDevice, context: Context) -> None:
-        super().__init__(upstream)
-        self._stage, self._meter = stage, context.runtime.meter(stage)
-
-    def chunks(self, at: Position) -> Chunks:
-        mover = _mover(self._stage)
-        coming: deque[tuple[Chunk, Callable[[], Any]]] = deque()
-        error, ended = None, False
-        with self.upstream.open(at) as stream:
-            while True:
-                while not ended and len(coming) <= mover.ahead:
-                    try:
-                        chunk = stream.pull(1)
-                    except Exception as raised:
-                        chunk, error = None, raised
-                    if chunk:
-                        start = time.perf_counter()
-                        arrival = self._send(mover, chunk.items)
-                        coming.append((Chunk(chunk.items.holding([None]), chunk.after), arrival))
-                        self._meter.add(1, time.perf_counter() - start)
-                    ended = not chunk
-                    del chunk
-                if not coming:
-                    break
-                (items, after), arrival = coming.popleft()
-                yield Chunk(items.holding([arrival()]), after)
-        if error is not None:
-            raise error
-
-    def _send(self, mover: Mover, items: Items) -> Callable[[], Any]:
-        try:
-            return mover.send(as_list(items.values)[0])
-        except DataError as error:
-            raise Fault(0, items.labels[0], error).explain(self._stage, skippable=False) from error
-
-
-def _mover(stage: ToDevice) -> Mover:
-    import torch
-
-    device = torch.device(stage.device)
-    if device.type != "cpu" and torch.utils.data.get_worker_info():
-        raise UsageError(
-            f"to_device({str(device)!r}) cannot run in a DataLoader's worker. Iterate over the pipeline itself, "
-            "with .parallel() in place of the workers."
-        )
-    if device.type != "cuda":
-        return Mover(stage, device)
-    if not torch.cuda.is_available():
-        raise UsageError('to_device("cuda") found no GPU. The same call works with "cpu".')
-    return CudaMover(stage, device)
+        device = torch.device(self.device)
+        if device.type != "cpu" and torch.utils.data.get_worker_info():
+            raise UsageError(
+                f"to_device({str(device)!r}) cannot run in a DataLoader's worker. Iterate over the pipeline itself, "
+                "with .parallel() in place of the workers."
+            )
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise UsageError('to_device("cuda") found no GPU. The same call works with "cpu".')
+        return (CudaMover if device.type == "cuda" else Mover)(self, device)
 
 
 class Mover:

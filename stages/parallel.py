@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shardline.sources.cores import quota
-from shardline.stages.core.context import Context
-from shardline.stages.core.flow import Flow
-from shardline.stages.core.stage import PipelineStage, Upstream, check_choice, check_count, check_function
-from shardline.stages.reading.ranks import ranks_on_node
-from shardline.stages.work.sample_stage import SampleStage
-
-# Beyond this many threads they would queue for the GIL: see the estimate in docs/benchmarks.md.
-MOST_THREADS = 16
+from shardline.sources.cores import allowed_cores, quota
+from shardline.stages.base.arguments import check_choice, check_count, check_function
+from shardline.stages.base.stage import PipelineStage
+from shardline.stages.ranks import ranks_on_node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,8 +24,6 @@ class Parallel(PipelineStage):
     init: Callable[[], object] | Callable[[int], object] | None = None
     prefetch: int = 2
 
-    takes_span = True
-
     def __post_init__(self) -> None:
         check_count("The number of workers", self.workers or 0, 0)
         check_count("prefetch", self.prefetch)
@@ -39,19 +32,6 @@ class Parallel(PipelineStage):
 
     def signature(self) -> None:
         return None
-
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        return upstream(context if self.workers == 0 else context.but(parallel=self))
-
-    def size(self) -> int:
-        """The number of workers."""
-        return self.workers or usable_cores()
-
-    def wants_processes(self, stages: Sequence[SampleStage]) -> bool:
-        """Whether these fused stages are to run in processes."""
-        if self.mode != "auto":
-            return self.mode == "processes"
-        return self.size() > MOST_THREADS or any(stage.runs_user_code or stage.holds_gil for stage in stages)
 
     def initialise(self, worker: int) -> None:
         """Call `init` in a new worker, with the worker's number if it requires an argument."""
@@ -71,8 +51,7 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
     """The cores that this rank really has: by affinity, the cgroup's quota and the ranks on its node."""
     import torch.utils.data
 
-    machine, ranks = os.cpu_count() or 1, ranks_on_node() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    machine, allowed, ranks = os.cpu_count() or 1, allowed_cores(), ranks_on_node() or 1
     # srun and mpirun can bind each rank to cores of its own; torchrun's ranks inherit one set.
     bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
     cores = min(allowed / (1 if bound else ranks), quota(cgroups, own) / ranks)

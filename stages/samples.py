@@ -8,9 +8,9 @@ from operator import itemgetter
 from typing import Any
 
 from shardline.sources.errors import DataError, UsageError
-from shardline.stages.core.stage import PipelineStage, brief, check_function
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
+from shardline.stages.base.arguments import brief, check_function
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.stage import PipelineStage, SampleStage
 
 
 def fields_of(sample: Any) -> Mapping[str, Any]:

@@ -27,16 +27,16 @@ def _nothing(*_: Any) -> None:
 
 def _without_statistics() -> ExitStack:
     """Take out the counting, the clocks, the watchdog and its marks. The calls to these stubs remain."""
-    from shardline.stages.core.meter import Meter
-    from shardline.stages.core.watchdog import Busy, Watchdog
+    from shardline.engine.running.counters import Meter
+    from shardline.engine.running.watchdog import Busy, Watchdog
 
     stubs = ExitStack()
     stubs.enter_context(mock.patch.object(Meter, "add", _nothing))
     stubs.enter_context(mock.patch.object(Watchdog, "start", _nothing))
     stubs.enter_context(mock.patch.multiple(Busy, __init__=_nothing, __enter__=_nothing, __exit__=_nothing))
     clockless = SimpleNamespace(**vars(time) | {"perf_counter": float})
-    # The clock of `work.program` stays: it also sizes the tasks, so the engine needs it in any case.
-    for name in ("engine.progress", "stages.reading.read", "stages.reading.reader", "stages.work.apply"):
+    # The clock of `running.program` stays: it also sizes the tasks, so the engine needs it in any case.
+    for name in ("engine.progress", "engine.operators.source", "engine.operators.parts", "engine.operators.samples"):
         stubs.enter_context(mock.patch.object(sys.modules[f"shardline.{name}"], "time", clockless))
     return stubs
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardline.builders.options import SourceOptions, start
 from shardline.pipeline import Pipeline
-from shardline.stages.core.randomness import current_scope
-from shardline.stages.inputs.generated import Generate, Iterate, Reader
+from shardline.stages.base.randomness import current_scope
+from shardline.stages.inputs.generated import Generate, Iterate
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class ReaderInfo(NamedTuple):
+    """A reader's `number`, from 0, among `count` readers."""
+
+    number: int
+    count: int  # type: ignore[assignment]
 
 
 def generate(
@@ -76,7 +83,7 @@ def iterable(
     return start("iterable", Iterate, items, {"count": count, "live": live, "ordered": ordered}, options)
 
 
-def reader() -> Reader:
+def reader() -> ReaderInfo:
     """`(number, count)`: which reader the running code serves, inside a function that a pipeline calls.
 
     There is one reader for each rank and DataLoader worker. With `lanes=`, a generator is called for each lane.
@@ -87,4 +94,4 @@ def reader() -> Reader:
     >>> list(sl.generate(mine, rank=1, world_size=3))
     [1, 4, 7]
     """
-    return Reader(*current_scope("sl.reader()").reader)
+    return ReaderInfo(*current_scope("sl.reader()").reader)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from shardline.pipeline import Pipeline, assembly_of
 from shardline.sources.errors import UsageError
 from shardline.stages import Concat, Interleave, Mix, SplitByRank, SplitByWorker
-from shardline.stages.core.faults import OnError
-from shardline.stages.mixing.combination import Combination
+from shardline.stages.base.arguments import OnError
+from shardline.stages.mixtures import Combination
 
 Pipelines = Sequence[Pipeline] | Mapping[str, Pipeline]
 PerSource = Sequence[float] | Mapping[str, float]
@@ -58,7 +58,7 @@ def mix(
         chosen = [pipeline.batched(batched) for pipeline in chosen]
     points = {0: weights, **(schedule or {})}
     stage = Mix(
-        tuple(assembly_of(pipeline).bound for pipeline in chosen),
+        tuple(assembly_of(pipeline).folded for pipeline in chosen),
         names,
         schedule=tuple((start, _in_order("weights", points[start], names)) for start in sorted(points)),
         until=until,
@@ -91,7 +91,7 @@ def concat(pipelines: Pipelines, *, tag: str | None = None, seed: int = 0, on_er
 
 def _combined(kind: type[Combination], pipelines: Pipelines, **options: Any) -> Pipeline:
     names, chosen = _named(pipelines)
-    return _divided_alike(kind(tuple(assembly_of(pipeline).bound for pipeline in chosen), names, **options), chosen)
+    return _divided_alike(kind(tuple(assembly_of(pipeline).folded for pipeline in chosen), names, **options), chosen)
 
 
 def _named(pipelines: Pipelines) -> tuple[tuple[str | int, ...], list[Pipeline]]:

@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 from shardline.pipeline import Pipeline
 from shardline.sources.limits import Limits
 from shardline.stages import SplitByRank
-from shardline.stages.core.faults import OnError
-from shardline.stages.reading.source import Source
+from shardline.stages.base.arguments import OnError
+from shardline.stages.base.source import Source
 
 _OF_RANKS = ("rank", "world_size", "lanes", "group", "nodes")
 

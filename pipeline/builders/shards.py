@@ -10,8 +10,8 @@ from shardline.pipeline import Pipeline
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Cache, Transport, Urls
 from shardline.stages import ListShards, Mock, ReadTar, ResampleShards, SplitByRank
-from shardline.stages.core.faults import OnError
-from shardline.stages.core.watchdog import HANG_SECONDS
+from shardline.stages.base.arguments import OnError
+from shardline.stages.base.source import HANG_SECONDS
 
 
 def shards(

@@ -247,9 +247,9 @@ def _with_batches(steps: list[_Step]) -> list[_Step]:
 
 def _divide(pipeline: Pipeline, step: _Step, size: int) -> Pipeline:
     """Give `step` this rank's share of the global batch, and the pipeline its guard."""
-    from shardline.config.world import ExpectRanks
+    from shardline.stages.base.stage import walk
     from shardline.stages.batch import Collating, Unbatch
-    from shardline.stages.core.runtime import walk
+    from shardline.stages.ranks import ExpectRanks
 
     earlier = [stage for stage in walk(pipeline.stages) if isinstance(stage, (Collating, Unbatch))]
     if earlier and isinstance(earlier[-1], Collating):

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from shardline.sources.errors import UsageError
-from shardline.stages.core.stage import check_choice
+from shardline.stages.base.arguments import check_choice
 
 
 def _rest(indices: torch.Tensor, values: torch.Tensor, classes: int) -> torch.Tensor:

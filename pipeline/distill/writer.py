@@ -16,8 +16,8 @@ from shardline.sources.hashing import digest
 from shardline.sources.teacher import Facts, Recording, Store, TinyViTStore
 from shardline.sources.teacher.parts import not_unique
 from shardline.sources.teacher.store import as_store
-from shardline.stages.core.runtime import walk
-from shardline.stages.core.stage import PipelineStage, check_count
+from shardline.stages.base.arguments import check_count
+from shardline.stages.base.stage import PipelineStage, walk
 from shardline.stages.decode import Decode
 from shardline.stages.distill import MixPairs, RecordTeacher
 from shardline.stages.distill.tags import Key

@@ -13,7 +13,7 @@ from typing import Any
 from shardline.engine.state import State, differences
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import digest
-from shardline.stages.reading.ranks import distributed
+from shardline.stages.ranks import distributed
 
 _built: Counter[str] = Counter()
 

@@ -1,4 +1,4 @@
-"""Turns a state into the flow that goes on from it, on this rank and this worker."""
+"""Turns a state into the operator that goes on from it, on this rank and this worker."""
 
 from __future__ import annotations
 
@@ -6,28 +6,34 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from shardline.engine.assembly import Assembly
-from shardline.engine.state import State, describe_sources, differences, reads
+from shardline.engine.migration import notes_by_stage
+from shardline.engine.operators.base import Operator
+from shardline.engine.operators.binding import bind
+from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.history import History
+from shardline.engine.ordering.spans import span
+from shardline.engine.planning.assembly import Assembly
+from shardline.engine.planning.plan import Plan
+from shardline.engine.planning.planner import Listing, make_plan
+from shardline.engine.planning.promises import RESHARD
+from shardline.engine.running.runtime import Runtime
+from shardline.engine.state import State, describe_sources, differences
 from shardline.sources.errors import StateError, UsageError
 from shardline.sources.hashing import digest
-from shardline.stages.core.binding import bind
-from shardline.stages.core.context import Context, Layout
-from shardline.stages.core.flow import Flow
-from shardline.stages.core.past import Past
-from shardline.stages.core.runtime import Runtime
-from shardline.stages.planning.spans import span
-from shardline.stages.reading.read import Read
-from shardline.stages.reading.source import Source
+from shardline.stages import Mix, Parallel
+from shardline.stages.base.source import Source
+from shardline.stages.parallel import usable_cores
+from shardline.stages.ranks import Layout
 
 
 class Driver:
     """One pipeline in one process. It lists the data when first asked, and reads no sample itself."""
 
     def __init__(self, assembly: Assembly) -> None:
-        self.assembly, self.runtime = assembly, Runtime(assembly.bound)
+        self.assembly, self.runtime = assembly, Runtime(assembly.folded, assembly.ranks.group)
         self._sources: list[list[str]] | None = None
 
-    def fresh(self, epoch: int, worker: tuple[int, int] = (0, 1), salt: int = 0) -> State:
+    def fresh(self, epoch: int, worker: tuple[int, int] = (0, 1), loader_seed: int = 0) -> State:
         """The state at the start of an epoch."""
         rank, layout = self.assembly.ranks.find()
         if self._sources is None:
@@ -41,57 +47,65 @@ class Driver:
             layout=list(layout),
             rank=rank,
             worker=list(worker if self.assembly.splits_by_worker else (0, 1)),
-            salt=salt,
+            loader_seed=loader_seed,
         )
 
     def _signatures(self) -> list[str]:
         signatures = [signature for stage in self.runtime.stages if (signature := stage.signature())]
         return signatures if len(signatures) <= 24 else [digest(signatures[:-8]), *signatures[-8:]]
 
-    def bind(self, state: State, **changes: Any) -> tuple[Flow, Context]:
-        """The flow in which `state.position` is a position. `changes` alter its context."""
-        source, past = self.assembly.source, Past()
-        common = Context(
-            self.runtime,
-            group=self.assembly.ranks.group,
-            seed=state.seed,
-            epoch=state.epoch,
-            past=past,
-            on_error=source.on_error,
-            limits=source.limits,
+    def plan(self, layout: list[int], earlier_settings: list[Any] | None = None, dry: bool = False) -> Plan:
+        """The plan for a layout, or for one that the epoch had earlier, with other settings."""
+        catalogs = {number: self.runtime.catalog(number) for number in self.runtime.sources}
+        return make_plan(
+            self.assembly.folded if earlier_settings is None else self.assembly.with_settings(earlier_settings),
+            Layout(*layout),
+            {number: Listing(catalog.known, catalog.resumable) for number, catalog in catalogs.items()},
+            cores=usable_cores()
+            if any(isinstance(s, Parallel) and s.workers is None for s in self.runtime.stages)
+            else 1,
+            earlier=earlier_settings is not None,
+            dry=dry,
         )
-        for generation, (layout, settings, steps) in enumerate(state.history):
-            stages, world_size = self.assembly.with_settings(settings), layout[0]
-            earlier = common.but(layout=Layout(*layout), lanes=world_size, generation=generation, strict=True)
-            for flow in [bind(stages, earlier.but(lane=rank)) for rank in range(world_size)]:
-                flow.retire(span(0, min(steps, flow.count or 0)))
-        context = common.but(
-            layout=Layout(*state.layout),
-            lane=state.rank,
-            lanes=state.layout[0],
-            worker=state.worker[0],
-            workers=state.worker[1],
-            salt=state.salt,
-            generation=len(state.history),
-            notes=dict(copy.deepcopy(state.notes)),
-            **changes,
-        )
-        for stage in self.runtime.stages:
-            if isinstance(stage, Source) and not stage.splittable and context.layout.lanes * context.workers > 1:
+
+    def bind(self, state: State, dry: bool = False, reads_on: bool = False) -> Operator:
+        """The operator in which `state.position` is a position. With `reads_on`, it reads ahead into the next epoch."""
+        history = History()
+        for layout, settings, steps in state.history:
+            plan = self.plan(layout, settings)
+            readers = [
+                Reader(self.runtime, plan, plan.layout, history, state.epoch, rank, layout[0])
+                for rank in range(layout[0])
+            ]
+            for operator in [bind(plan.root, reader) for reader in readers]:
+                operator.mark_delivered(span(0, min(steps, operator.count or 0)))
+            history = History(history)
+        plan, (worker, workers) = self.plan(state.layout, dry=dry), state.worker
+        for stage in plan.stages:
+            if isinstance(stage, Source) and not stage.splittable and plan.layout.lanes * workers > 1:
                 raise UsageError(
-                    f"{stage!r} must be read in order by one reader, and here are {context.layout.lanes} lanes with "
-                    f"{context.workers} DataLoader workers each. Use .parallel() in place of the workers, and "
+                    f"{stage!r} must be read in order by one reader, and here are {plan.layout.lanes} lanes with "
+                    f"{workers} DataLoader workers each. Use .parallel() in place of the workers, and "
                     ".split_by_rank(False) if each rank has a source of its own."
                 )
-        return bind(self.assembly.bound, context), context
+        reader = Reader(
+            self.runtime, plan, plan.layout, history, state.epoch, state.rank, state.layout[0], worker, workers
+        )
+        notes, following = dict(copy.deepcopy(state.notes)), _in_next_epoch if reads_on else None
+        return bind(plan.root, reader._replace(loader_seed=state.loader_seed, notes=notes, following=following))
 
     def adopt(self, saved: State, worker: tuple[int, int] = (0, 1)) -> State:
         """The state from which this reader goes on where `saved` stopped, or a `StateError`."""
         self._check_data(saved)
-        ours = self.fresh(saved.epoch, worker, saved.salt)
+        ours = self.fresh(saved.epoch, worker, saved.loader_seed)
         if not saved.begun:
             return ours
-        self._check_rereadable()
+        plan = self.plan(ours.layout)
+        if live := plan.root.promises.live_source:
+            raise StateError(
+                f"{live!r} is live: what it gave cannot be had again, so the middle "
+                "of an epoch cannot be resumed. Restore the epoch alone, with set_epoch."
+            )
         if saved.worker != ours.worker:
             raise StateError(
                 f"The state is from the middle of an epoch of DataLoader worker {saved.worker[0]} of "
@@ -99,13 +113,13 @@ class Driver:
                 "StatefulDataLoader with the same num_workers, or use .parallel() in place of the workers."
             )
         if not saved.portable and (saved.layout != ours.layout or saved.rank != ours.rank):
-            raise StateError(_not_portable(saved, ours))
+            raise StateError(_not_portable(saved, ours, plan))
         kept = replace(saved, rank=ours.rank, settings=ours.settings)
-        flow = self.bind(replace(ours, history=saved.history if saved.layout == ours.layout else []))[0]
+        operator = self.bind(replace(ours, history=saved.history if saved.layout == ours.layout else []))
         if not saved.countable:
-            self._check_uncountable(saved, ours, flow)
-            return kept
-        if flow.countable and (saved.layout, saved.settings) == (ours.layout, ours.settings):
+            self._check_uncountable(saved, ours, operator)
+            return replace(kept, notes=notes_by_stage(saved.notes, saved.settings, plan))
+        if operator.countable and (saved.layout, saved.settings) == (ours.layout, ours.settings):
             return kept
         if ours.worker[1] > 1:
             raise StateError(
@@ -114,14 +128,12 @@ class Driver:
                 "Between epochs, do not load the loader's state: call set_epoch."
             )
         segment = [[saved.layout, saved.settings, saved.steps]] * bool(saved.steps)
-        return replace(ours, history=[*saved.history, *segment], countable=flow.countable)
+        return replace(ours, history=[*saved.history, *segment], countable=operator.countable)
 
     def _check_data(self, saved: State) -> None:
         before = self.runtime.known
         if saved.stages == self._signatures():
-            known: Any = {
-                self.runtime.number(read): source[0] for read, source in zip(reads(self.runtime), saved.sources)
-            }
+            known: Any = {number: source[0] for number, source in zip(self.runtime.sources, saved.sources)}
             self.runtime.limit_knowledge(known)
             self._sources = None
         if found := differences(saved, self.fresh(saved.epoch), "in the state", "here"):
@@ -132,24 +144,14 @@ class Driver:
                 f"give up the position and start the epoch afresh with set_epoch({saved.epoch})."
             )
 
-    def _check_rereadable(self) -> None:
-        for stage in self.runtime.stages:
-            if (isinstance(stage, Source) and not stage.resumable) or (
-                isinstance(stage, Read) and not self.runtime.catalog(stage).resumable
-            ):
-                raise StateError(
-                    f"{stage!r} is live: what it gave cannot be had again, so the middle of an epoch cannot be "
-                    "resumed. Restore the epoch alone, with set_epoch."
-                )
-
-    def _check_uncountable(self, saved: State, ours: State, flow: Flow) -> None:
-        if flow.countable:
+    def _check_uncountable(self, saved: State, ours: State, operator: Operator) -> None:
+        if operator.countable:
             raise StateError("The state was saved with skipping on. Keep that on_error until this epoch ends.")
         stages = [stage for stage in self.runtime.stages if stage.signature()]
         settings = zip([stage for stage in stages if stage.setting() is not None], saved.settings)
         for stage, setting in settings:
             # What came after it was counted in the old batches, and would be replayed in the new.
-            free = stage.keeps_notes or (stage is stages[-1] and flow.length is None)
+            free = isinstance(stage, Mix) or (stage is stages[-1] and operator.length is None)
             if setting != stage.setting() and not free:
                 raise StateError(
                     f"The state was saved with {stage.with_setting(setting)!r}, and here is {stage!r}. This pipeline "
@@ -157,17 +159,21 @@ class Driver:
                 )
 
 
-def _not_portable(saved: State, ours: State) -> str:
+def _in_next_epoch(reader: Reader) -> Reader:
+    return reader._replace(epoch=reader.epoch + 1, history=History())
+
+
+def _not_portable(saved: State, ours: State, plan: Plan) -> str:
     whose = (
         f"The state is that of rank {saved.rank} of {saved.layout[0]} ({saved.layout[1]} lanes), and this is rank "
         f"{ours.rank} of {ours.layout[0]} ({ours.layout[1]} lanes)."
     )
-    if saved.salt:
+    if saved.loader_seed:
         return f"{whose} Without set_epoch, each rank's DataLoader workers shuffle in their own way. Call set_epoch."
     if saved.countable:
         return f"{whose} That rank had one step fewer than others. Load rank 0's state on every rank."
     return (
-        f"{whose} The pipeline is not countable (no index, a filter, skipping or packing), so each rank must load "
-        "its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
+        f"{whose} {plan.root.promises.lost.get(RESHARD, 'It was saved with skipping on.')} As it is, each rank "
+        "must load its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
         '{f"data{rank}": pipeline}. With Lightning or Accelerate, wrap it in sl.trainers.AllRanks.'
     )

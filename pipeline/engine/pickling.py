@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardline.stages.work import wire
+from shardline.workers import wire
 
 
 def dumps(value: Any) -> tuple[bytes, list[Any]]:

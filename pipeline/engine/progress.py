@@ -5,32 +5,36 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from shardline.engine import tally
-from shardline.engine.assembly import Assembly
 from shardline.engine.consensus import compare_plans
 from shardline.engine.driver import Driver
 from shardline.engine.mailbox import Mailbox
-from shardline.engine.state import State, reads
-from shardline.sources.errors import ShardlineError, StateError
+from shardline.engine.operators.base import Operator
+from shardline.engine.ordering.dealing import ENDLESS
+from shardline.engine.planning.assembly import Assembly
+from shardline.engine.planning.promises import EQUAL_STEPS
+from shardline.engine.running.chunks import END, After
+from shardline.engine.running.counters import array_size
+from shardline.engine.running.runtime import Runtime
+from shardline.engine.running.watchdog import Busy
+from shardline.engine.state import State
+from shardline.sources.errors import ShardlineError, StateError, UsageError
 from shardline.sources.hashing import derive, digest
-from shardline.stages.core.context import Context
-from shardline.stages.core.flow import END, Flow, Position
-from shardline.stages.core.items import as_list
-from shardline.stages.core.past import Past
-from shardline.stages.core.runtime import Runtime
-from shardline.stages.core.watchdog import Busy
-from shardline.stages.planning.dealing import ENDLESS
-from shardline.stages.reading.ranks import distributed
-from shardline.stages.shuffle import Shuffle
+from shardline.stages import Shuffle
+from shardline.stages.base.items import as_list
+from shardline.stages.base.source import Files
+from shardline.stages.base.stage import walk
+from shardline.stages.ranks import distributed
 
 _POST_SECONDS = 0.5
+# What a forked child has of its parent's passes. Closing or collecting it could wait for a lock for ever.
+_inherited: list[object] = []
 
 
 class Pass:
@@ -38,23 +42,23 @@ class Pass:
 
     def __init__(self, start: State) -> None:
         self.start, self.passed, self.taken, self.running = start, start.steps, 0, True
-        self.after: Callable[[int], Position] | None = None
-        self.bound: tuple[Flow, Context] | None = None
+        self.after: After | None = None
+        self.operator: Operator | None = None
 
     def state(self) -> State:
         """What the consumer has received."""
-        if self.after is None or self.bound is None:
+        if self.after is None or self.operator is None:
             return self.start
-        (flow, context), steps = self.bound, self.passed + self.taken
-        even = flow.total is not None and (flow.total >= ENDLESS or flow.total % context.lanes == 0)
-        alike = even or context.lane == 0 or steps < (flow.count or 0)
+        operator, steps = self.operator, self.passed + self.taken
+        even = operator.total is not None and (operator.total >= ENDLESS or operator.total % self.start.layout[0] == 0)
+        alike = even or self.start.rank == 0 or steps < (operator.count or 0)
         return replace(
             self.start,
             steps=steps,
-            position=steps if flow.countable else self.after(self.taken),
-            countable=flow.countable,
-            portable=flow.countable and alike and not self.start.salt,
-            notes=[] if flow.countable else [list(note) for note in context.notes.items()],
+            position=steps if operator.countable else self.after(self.taken),
+            countable=operator.countable,
+            portable=operator.countable and alike and not self.start.loader_seed,
+            notes=[] if operator.countable else [list(note) for note in operator.reader.notes.items()],
         )
 
 
@@ -67,7 +71,7 @@ class Progress:
 
     def __init__(self, assembly: Assembly, name: str, mailbox: Mailbox | None = None) -> None:
         self.assembly, self.name = assembly, name
-        self.mailbox = mailbox or Mailbox(tally.size(assembly))
+        self.mailbox = mailbox or Mailbox(array_size(len(walk(assembly.folded))))
         self.loaded: State | None = None
         self._pid = 0
         self._driver: Driver | None = None
@@ -84,7 +88,7 @@ class Progress:
         """This process's driver. A forked child leaves its parent's alone: those threads are not its own."""
         if self._driver is None or self._pid != os.getpid():
             known = self._driver.runtime.known if self._driver else {}
-            self._inherited = self._driver
+            _inherited.extend([self._driver] if self._driver else [])
             self._driver, self._pid, self._latest, self._posted = Driver(self.assembly), os.getpid(), None, 0
             self._driver.runtime.known, self._running = known, []
             weakref.finalize(self, self._driver.runtime.close)
@@ -145,8 +149,7 @@ class Progress:
         try:
             current = self._latest = Pass(self._worker_start())
         except Exception as error:
-            # A persistent worker that raises in iter() takes the loader down without the message.
-            return _raising(error)
+            return raising(error)
         return self._items(current)
 
     def _worker_start(self) -> State:
@@ -172,20 +175,20 @@ class Progress:
         start, runtime, whole = current.start, driver.runtime, False
         self._latest = current
         self._running.append(current)
-        runtime.begin_pass()
         try:
+            runtime.begin_pass()
             self.compare_with_other_ranks(start)
             # Downloading the next epoch's start is a waste if there is none, so it waits until a second has begun.
             ahead = (self._whole_passes or _shuffles_local_files(runtime)) and not in_worker and not start.history
-            flow, context = current.bound = driver.bind(start, following=_next_epoch if ahead else None)
-            _warn_if_uneven(flow, context)
+            operator = current.operator = driver.bind(start, reads_on=bool(ahead))
+            _warn(operator)
             skips = sum(meter.skips for meter in runtime.meters)
-            yield from self._deliver(current, flow, None if in_worker else self._last_step(flow))
-            if context.readers == 1 and not start.begun and current.after is None:
-                _refuse_if_all_skipped(context, skips)
+            yield from self._deliver(current, operator, None if in_worker else self._last_step(operator))
+            if operator.reader.readers == 1 and not start.begun and current.after is None:
+                _refuse_if_all_skipped(runtime, skips)
             whole = True
         finally:
-            whole = whole or current.passed + current.taken == (current.bound and current.bound[0].count)
+            whole = whole or current.passed + current.taken == (current.operator and current.operator.count)
             current.running, self._whole_passes = False, (self._whole_passes + 1) * whole
             self._leave(current)
             runtime.end_pass(start.epoch + 1 if whole else None)
@@ -202,16 +205,24 @@ class Progress:
             if self._latest is ended and other.passed + other.taken > ended.passed + ended.taken:
                 self._latest = other
 
-    def _last_step(self, flow: Flow) -> int | None:
-        return flow.length if self.assembly.declared is None else self.assembly.declared
+    def _last_step(self, operator: Operator) -> int | None:
+        return operator.length if self.assembly.declared is None else self.assembly.declared
 
-    def _deliver(self, current: Pass, flow: Flow, last_step: int | None) -> Iterator[Any]:
+    def _deliver(self, current: Pass, operator: Operator, last_step: int | None) -> Iterator[Any]:
         runtime, position = self.driver.runtime, current.start.position
-        if flow.countable:
-            position = current.passed = min(position or 0, flow.count or 0)
-        with flow.open(position) as stream:
+        if operator.countable:
+            position = current.passed = min(position or 0, operator.count or 0)
+        # Threads do not survive a fork, and sockets and files would be shared with the parent.
+        forkable = not operator.reader.plan.workers and not any(isinstance(stage, Files) for stage in runtime.stages)
+        stream = operator.open(position)
+        try:
             asked = posted = time.perf_counter()
             while True:
+                if not forkable and runtime.pid != os.getpid():
+                    raise UsageError(
+                        "This pass began in another process, and its threads and connections were not forked with it. "
+                        "Call iter() here. To go on from the same position, first load the parent's state_dict()."
+                    )
                 left = (last_step or 0) - current.passed - current.taken
                 with Busy(runtime.stages[-1]):
                     chunk = stream.pull(left - 1 if left > 1 else left if left == 1 else ENDLESS)
@@ -230,11 +241,16 @@ class Progress:
                 del values, value
                 asked = time.perf_counter()
                 runtime.consumed += asked - given
-                runtime.feeds.note_pace(waited, asked - given)
+                runtime.prefetcher.note_pace(waited, asked - given)
                 if asked - posted > _POST_SECONDS:
                     posted = asked
                     self._post_counts()
-        if current.after is not None and not flow.countable:
+        finally:
+            if forkable or runtime.pid == os.getpid():
+                stream.close()
+            else:
+                _inherited.append(stream)
+        if current.after is not None and not operator.countable:
             current.after = lambda _: END
 
     def _advance(self, current: Pass) -> None:
@@ -243,13 +259,13 @@ class Progress:
 
     def _post_counts(self) -> None:
         if worker := _worker():
-            counts = tally.read(self.driver.runtime)
+            counts = self.driver.runtime.counts(in_worker=True)
             self.mailbox.post_counts(worker[0], counts - self._posted)
             self._posted = counts
 
     def counts(self) -> np.ndarray[Any, np.dtype[np.float64]]:
         """The counts of this process and of its DataLoader workers."""
-        return tally.read(self.driver.runtime) + self.mailbox.counts()
+        return self.driver.runtime.counts(_worker() is not None) + self.mailbox.counts()
 
 
 def _worker() -> tuple[int, int] | None:
@@ -257,40 +273,36 @@ def _worker() -> tuple[int, int] | None:
     return None if info is None else (info.id, info.num_workers)
 
 
-def _raising(error: Exception) -> Iterator[Any]:
+def raising(error: Exception) -> Iterator[Any]:
+    """A pass that fails at its first item. A persistent worker that raises in iter() loses the message."""
     raise error
     yield
 
 
 def _shuffles_local_files(runtime: Runtime) -> bool:
     return any(isinstance(stage, Shuffle) for stage in runtime.stages) and all(
-        (storage := read.storage(runtime)) is None or all(map(storage.is_local, runtime.catalog(read).names[:1]))
-        for read in reads(runtime)
+        (storage := runtime.storage(number)) is None or all(map(storage.is_local, runtime.catalog(number).names[:1]))
+        for number in runtime.sources
     )
 
 
-def _next_epoch(context: Context) -> Context:
-    return context.but(epoch=context.epoch + 1, past=Past())
-
-
-def _warn_if_uneven(flow: Flow, context: Context) -> None:
-    if context.lanes == 1 or flow.even or context.worker or flow.count == ENDLESS:
+def _warn(operator: Operator) -> None:
+    """Give the plan's warnings, and one if the ranks may take different steps."""
+    reader, uneven = operator.reader, operator.node.promises.lost.get(EQUAL_STEPS)
+    for message in reader.plan.warnings:
+        reader.runtime.warn_once(message)
+    if (ranks := reader.layout.world_size) == 1 or reader.worker or operator.count == ENDLESS:
         return
-    if flow.total is None:
-        context.runtime.say_once(
-            f"The {context.lanes} ranks may end this epoch at different steps, which hangs DDP, because the pipeline "
-            "is not countable. Index the shards (shardline index URLS) and avoid filters and skipping, or add "
-            ".end_together(), or fix the steps with .with_epoch(n)."
-        )
-    elif flow.total % context.lanes:
-        context.runtime.say_once(
-            f"The epoch's {flow.total} items do not divide among {context.lanes} ranks, so some take one step more, "
+    if operator.total is None and uneven:
+        reader.runtime.warn_once(f"The {ranks} ranks may end this epoch at different steps, which hangs DDP: {uneven}")
+    elif (operator.total or 0) % ranks:
+        reader.runtime.warn_once(
+            f"The epoch's {operator.total} items do not divide among {ranks} ranks, so some take one step more, "
             "which hangs DDP. Use .batched(n) with n above 1, or with drop_last=True or pad=True."
         )
 
 
-def _refuse_if_all_skipped(context: Context, skips_before: int) -> None:
-    meters = context.runtime.meters
-    if skips := sum(meter.skips for meter in meters) - skips_before:
-        last = next(meter.last_skip for meter in meters if meter.skips)
+def _refuse_if_all_skipped(runtime: Runtime, skips_before: int) -> None:
+    if skips := sum(meter.skips for meter in runtime.meters) - skips_before:
+        last = next(meter.last_skip for meter in runtime.meters if meter.skips)
         raise ShardlineError(f"The epoch gave nothing, and {skips} errors were skipped. One of them: {last}")

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from shardline.engine.migration import upgraded
+from shardline.engine.running.runtime import Runtime
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import digest
-from shardline.stages.core.runtime import Runtime
-from shardline.stages.reading.read import Read
 
-VERSION = 1
+VERSION = 2
 _MOST_DESCRIBED = 4
 
 
@@ -25,14 +25,15 @@ class State:
 
     Attributes:
         steps: Items delivered under the present layout.
-        position: The last flow's position: `steps` again if it is countable, and None at the start.
+        position: The last operator's position: `steps` again if it is countable, and None at the start.
         portable: Whether the position holds for every rank.
         layout: [world size, lanes, nodes].
         worker: [the DataLoader worker, how many there are].
+        loader_seed: What DataLoader workers shuffled by, if they never heard of an epoch.
         history: [layout, settings, steps] for each earlier layout of this epoch.
         notes: [name, value] pairs that stages keep beside a position.
         stages: The signature of each stage that fixes the order.
-        sources: [what was known, a description] for each source of blocks.
+        sources: [what was known, a description] for each listed source.
     """
 
     epoch: int
@@ -43,7 +44,7 @@ class State:
     layout: list[int]
     rank: int
     worker: list[int]
-    salt: int = 0
+    loader_seed: int = 0
     steps: int = 0
     position: Any = None
     countable: bool = False
@@ -66,7 +67,9 @@ class State:
         """The state in `saved`, or a `StateError`."""
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise StateError("This is not what a shardline pipeline's state_dict() returned: it has no version.")
-        if saved["version"] != VERSION:
+        if saved["version"] == 1:
+            saved = upgraded(dict(saved))
+        elif saved["version"] != VERSION:
             raise StateError(f"The state has version {saved['version']!r}, and this is {VERSION}. Upgrade shardline.")
         values = {}
         for entry in fields(State):
@@ -83,14 +86,9 @@ class State:
         return state
 
 
-def reads(runtime: Runtime) -> list[Read]:
-    """The pipeline's sources of blocks."""
-    return [stage for stage in runtime.stages if isinstance(stage, Read)]
-
-
 def describe_sources(runtime: Runtime) -> list[list[str]]:
     """`State.sources` for this pipeline. Of many sources, only digests are kept, so that states stay small."""
-    catalogs = [runtime.catalog(read) for read in reads(runtime)]
+    catalogs = list(map(runtime.catalog, runtime.sources))
     facts = [catalog.describe() | {"samples per block": catalog.block} for catalog in catalogs]
     show = digest if len(facts) > _MOST_DESCRIBED else lambda fact: json.dumps(fact, sort_keys=True)
     return [[catalog.known, show(fact)] for catalog, fact in zip(catalogs, facts)]

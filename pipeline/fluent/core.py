@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from shardline import stages
 from shardline.fluent.chain import Chain
 from shardline.sources.errors import UsageError
-from shardline.stages.core.faults import OnError
-from shardline.stages.core.stage import check_count
+from shardline.stages.base.arguments import OnError, check_count
 from shardline.stages.decode import Choice
 from shardline.stages.device import Normalize
 

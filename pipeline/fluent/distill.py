@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from shardline.fluent.chain import Chain
 from shardline.sources.errors import UsageError
 from shardline.sources.teacher.store import Store, as_store
-from shardline.stages.core.faults import OnError
-from shardline.stages.core.stage import PipelineStage, brief
+from shardline.stages.base.arguments import OnError, brief
+from shardline.stages.base.stage import PipelineStage, SampleStage
 from shardline.stages.distill import MixPairs, Mixup, Pair, RecordTeacher, ReplayTeacher
-from shardline.stages.work.sample_stage import SampleStage
 
 Self = TypeVar("Self", bound="DistillMethods")
 

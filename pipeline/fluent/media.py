@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from shardline.fluent.chain import Chain
 from shardline.sources.errors import UsageError
-from shardline.stages.core.faults import OnError
+from shardline.stages.base.arguments import OnError
+from shardline.stages.base.source import ShuffleShards
 from shardline.stages.frames import EpisodeWindows, Frames, SampleWindows
-from shardline.stages.reading.source import ShuffleShards
 
 Self = TypeVar("Self", bound="MediaMethods")
 

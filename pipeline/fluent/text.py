@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
+from shardline.export import write_shards
 from shardline.fluent.chain import Chain
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
+from shardline.stages.base.arguments import OnError
 from shardline.stages.buckets import BatchBy, Bucket
-from shardline.stages.core.faults import OnError
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
-
-if TYPE_CHECKING:
-    from shardline.pipeline import Pipeline
 
 Self = TypeVar("Self", bound="TextMethods")
 
@@ -210,8 +208,6 @@ class TextMethods(Chain):
         >>> len(sl.shards("blocks"))
         4
         """
-        from shardline.export import write_shards
-
         options: dict[str, Any] = {"max_count": max_count, "max_bytes": max_bytes, "overwrite": overwrite}
         options |= {"checksums": checksums, "storage_options": storage_options}
-        return write_shards(cast("Pipeline", self), pattern, renumber, **options)
+        return write_shards(self.compose()._progress, pattern, renumber, **options)

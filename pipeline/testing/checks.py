@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from shardline.pipeline import Pipeline
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.stages import EndTogether, Parallel, SampleStage, ToDevice, WithLength
-from shardline.stages.core.runtime import walk
+from shardline.stages.base.stage import walk
 from shardline.testing.leaks import nothing_left
 from shardline.testing.subject import BrokenPromise, Step, Subject, at, same, saved
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardline.pipeline import Pipeline
 from shardline.sources.errors import ShardlineWarning
-from shardline.stages.core.stage import check_choice, check_count, check_function
+from shardline.stages.base.arguments import check_choice, check_count, check_function
 from shardline.testing import checks
 from shardline.testing.frozen import freeze
 from shardline.testing.subject import BrokenPromise, Subject

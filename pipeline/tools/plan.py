@@ -19,9 +19,8 @@ from shardline.sources.shards.catalog import ShardCatalog
 from shardline.sources.storage import Urls
 
 if TYPE_CHECKING:
+    from shardline.engine.operators.parts import Parts
     from shardline.pipeline import Pipeline
-    from shardline.stages.core.context import Context
-    from shardline.stages.reading.read import Read
 
 _UNEVEN_BYTES = 1.25
 
@@ -87,7 +86,8 @@ def plan(
     [6, 6, 6]
     """
     from shardline.builders.shards import shards
-    from shardline.stages.core.stage import check_count
+    from shardline.engine.operators.parts import Parts
+    from shardline.stages.base.arguments import check_count
 
     check_count("step", step or 0, 0)
     options: dict[str, Any] = {"index": index, "counts": counts, "end_marker": end_marker}
@@ -101,12 +101,13 @@ def plan(
     with closing(pipeline), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*(do not divide among|may end this epoch)", ShardlineWarning)
         driver = pipeline._progress.driver
-        read, context = cast("Read", driver.runtime.stages[0]), driver.bind(driver.fresh(epoch))[1]
-        catalog = cast(ShardCatalog, driver.runtime.catalog(read))
+        reader = driver.bind(driver.fresh(epoch)).reader
+        parts = Parts(next(reader.plan.root.walk()), reader)
+        catalog = cast(ShardCatalog, parts.catalog)
         if catalog.counts is None:
-            ranks, said = _by_shards(catalog, read, context, batch_size, drop_last)
+            ranks, said = _by_shards(catalog, parts, batch_size, drop_last)
         else:
-            ranks, said = _by_counts(catalog, read, context, batch_size, drop_last, pad)
+            ranks, said = _by_counts(catalog, parts, batch_size, drop_last, pad)
         keys = None if step is None else _keys(pipeline, catalog, step, pad)
     said += _uneven(ranks, catalog.counts is not None)
     return Plan(len(catalog.names), catalog.known, catalog.counts is not None, ranks, said, keys)
@@ -124,20 +125,21 @@ def _whole(amount: float) -> int | None:
 
 
 def _by_counts(
-    catalog: ShardCatalog, read: Read, context: Context, size: int, drop_last: bool, pad: bool
+    catalog: ShardCatalog, parts: Parts, size: int, drop_last: bool, pad: bool
 ) -> tuple[list[RankPlan], list[str]]:
-    from shardline.stages.planning.dealing import plan_steps, share
-    from shardline.stages.planning.epoch import lane_range
-    from shardline.stages.planning.order import Runs
-    from shardline.stages.planning.spans import span
+    from shardline.engine.operators.counted import whole_order
+    from shardline.engine.ordering.dealing import plan_steps, share
+    from shardline.engine.ordering.epoch import lane_range
+    from shardline.engine.ordering.order import Runs
+    from shardline.engine.ordering.spans import span
 
-    world_size, lanes, _ = context.layout
+    world_size, lanes, _ = parts.reader.layout
     bounds = np.concatenate([[0], np.cumsum(cast(Any, catalog.counts))]).astype(np.int64)
     total, offsets = int(bounds[-1]), np.concatenate([[0], np.cumsum(_sizes(catalog))])
-    order, amounts = read.source.order(bounds, catalog, read.shuffles(), context), np.zeros(world_size)
+    order, amounts = whole_order(parts, bounds), np.zeros(world_size)
     numbers = bounds.astype(float)
     for lane in range(lanes):
-        start, stop = lane_range(total, context.but(lane=lane, lanes=lanes))
+        start, stop = lane_range(total, parts.reader.layout, lane, lanes, 0)
         if isinstance(order, Runs):
             starts, stops = order.select(span(start, stop)).rows.T
             if catalog.block is None:  # Without offsets, a shard is read from its start.
@@ -161,19 +163,18 @@ def _by_counts(
     return ranks, said
 
 
-def _by_shards(
-    catalog: ShardCatalog, read: Read, context: Context, size: int, drop_last: bool
-) -> tuple[list[RankPlan], list[str]]:
-    from shardline.stages.planning.dealing import deal_parts
-    from shardline.stages.planning.epoch import deal_portions
+def _by_shards(catalog: ShardCatalog, parts: Parts, size: int, drop_last: bool) -> tuple[list[RankPlan], list[str]]:
+    from shardline.engine.ordering.dealing import deal_parts
+    from shardline.engine.ordering.epoch import lane_portions
+    from shardline.stages.ranks import Layout
 
     if not catalog.resumable:
         raise UsageError("Standard input can be read only once, so it cannot be planned. Save it to a file first.")
-    (world_size, lanes, _), sizes = context.layout, _sizes(catalog)
+    (world_size, lanes, _), sizes = parts.reader.layout, _sizes(catalog)
     with closing(catalog.scan(model := int(np.argmax(np.nan_to_num(sizes))), 0)) as reading:
         count = sum(len(run.values) for run in reading)
     counts = np.where(np.isnan(sizes), count, count * sizes / max(sizes[model], 1))
-    every = deal_portions(len(sizes), read.shuffles(), context.but(lane=0, lanes=1))
+    every = lane_portions(len(sizes), Layout(), 0, 0, *parts.seeds)
     samples, amounts = np.zeros(world_size), np.zeros(world_size)
     for lane in range(lanes):
         for part, _, stride in deal_parts(every, lane, lanes):

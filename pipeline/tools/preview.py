@@ -56,7 +56,7 @@ def preview(
     from shardline.config import from_config
     from shardline.config.files import is_config
     from shardline.pipeline import Pipeline
-    from shardline.stages.core.stage import check_count
+    from shardline.stages.base.arguments import check_count
 
     check_count("count", count)
     if isinstance(data, Pipeline):

@@ -59,7 +59,7 @@ def profile(
     """
     from shardline.config import from_config
     from shardline.pipeline import Pipeline
-    from shardline.stages.core.stage import check_count
+    from shardline.stages.base.arguments import check_count
 
     check_count("steps", 1 if steps is None else steps)
     if not (seconds > 0 and 0 <= step_seconds < 1e6):

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline.pipeline import Pipeline
 from shardline.sources.errors import StateError, UsageError
-from shardline.stages.reading.ranks import distributed
+from shardline.stages.ranks import distributed
 
 VERSION = 1
 

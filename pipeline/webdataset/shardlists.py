@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from shardline.engine.hosts import accelerate_divides
+from shardline.adapters.hooks import accelerate_divides
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 from shardline.sources.storage import Storage

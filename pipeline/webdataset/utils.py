@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardline.stages.reading.ranks import SplitByRank
+from shardline.stages.ranks import SplitByRank
 
 enforce_security = False
 """Setting it has the effect of `WDS_SECURE=1`."""

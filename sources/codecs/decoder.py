@@ -16,13 +16,7 @@ Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
 
 
 class Decoder:
-    """Turns a field's bytes into a value. It is frozen, thread-safe, and draws only from its seed.
-
-    Attributes:
-        releases_gil: Whether nearly all of its time is spent without the GIL, so that threads help.
-    """
-
-    releases_gil: bool = False
+    """Turns a field's bytes into a value. It is frozen, thread-safe, and draws only from its seed."""
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         """Decode one field, or raise an exception that says what is wrong with it."""

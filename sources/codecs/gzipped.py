@@ -23,9 +23,6 @@ class Gzipped(Decoder):
 
     inner: Decoder | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "releases_gil", self.inner is not None and self.inner.releases_gil)
-
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         plain = _decompress(data, limits)
         return plain if self.inner is None else self.inner.decode(plain, seed, limits)

@@ -30,7 +30,6 @@ class Crop(Decoder):
         size: The output's (height, width), or its shorter side if the shape depends on the image.
     """
 
-    releases_gil = True
     size: int | tuple[int, int]
     antialias: bool
 

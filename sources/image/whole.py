@@ -31,7 +31,6 @@ class ImageTensor(Decoder):
     """See `tensor`."""
 
     mode: str | None
-    releases_gil = True
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> torch.Tensor:
         import torch
@@ -67,7 +66,6 @@ class PilImage(Decoder):
     """See `pil`."""
 
     mode: str | None
-    releases_gil = True
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Image:
         header = jpeg.checked_header(data, limits)

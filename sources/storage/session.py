@@ -16,7 +16,7 @@ from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.backends.local import Local
 from shardline.sources.storage.retry import Retries
 from shardline.sources.storage.settings import Transport
-from shardline.sources.storage.urls import is_command, origin, scheme
+from shardline.sources.storage.urls import WEB, is_command, origin, scheme
 
 T = TypeVar("T")
 
@@ -47,8 +47,29 @@ class Session:
     def backend(self, url: str) -> Backend:
         kind = scheme(url)
         if kind not in self._backends:
-            self._backends.setdefault(kind, self._clients.backend(kind, self._options, self.transport))
+            self._backends.setdefault(kind, self._new_backend(kind))
         return self._backends[kind]
+
+    def _new_backend(self, kind: str) -> Backend:
+        """Backends are imported on first use, since most runs need one of them."""
+        options = self._options
+        if kind != "chain" and isinstance(options.get(kind), Mapping):
+            options = options[kind]  # fsspec's way of giving each protocol its own
+        if kind in (*WEB, "hf"):
+            from shardline.sources.storage.backends import hub, web
+
+            return (hub.Hub if kind == "hf" else web.Web)(options, self.transport, self._clients.connections())
+        if kind == "pipe":
+            from shardline.sources.storage.backends.command import Command
+
+            return Command(self.transport)
+        if kind in ("s3", "s3a"):
+            from shardline.sources.storage.backends.s3 import S3
+
+            return S3(options, self.transport, self._clients)
+        from shardline.sources.storage.backends.filesystem import Filesystem
+
+        return Filesystem(options, self._clients)
 
     def attempt(self, url: str, action: Callable[[Backend, str], T]) -> T:
         """Call `action` once, with the backend and the URL as last refreshed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import tempfile
 import threading
@@ -26,7 +27,7 @@ from shardline.sources.storage.pending import PendingFile, exists_error
 from shardline.sources.storage.reader import Reader, Reading
 from shardline.sources.storage.session import Session
 from shardline.sources.storage.settings import Cache, Transport
-from shardline.sources.storage.streams import ByteStream, FetchedStream, LocalStream, RangeFile
+from shardline.sources.storage.streams import ByteStream, FetchedStream, LocalStream
 from shardline.sources.storage.urls import is_command, join, redact, scheme
 
 _DIRECT = 4 << 20  # `read` fetches up to so much on the caller's thread
@@ -298,3 +299,51 @@ class Storage:
 def _check_range(url: str, start: int) -> None:
     if start < 0:
         raise UsageError(f"{redact(url)} has no byte {start}. Offsets count from the start of the object.")
+
+
+class RangeFile(io.RawIOBase):
+    """A read-only file whose every read is one `Storage.read`."""
+
+    def __init__(self, storage: Storage, url: str) -> None:
+        self._storage, self._url, self._position = storage, url, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._size()
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        if offset < 0:
+            raise OSError(22, "A file has no position before its start")
+        self._position = offset
+        return offset
+
+    def _size(self) -> int:
+        size = self._storage.stat(self._url).size
+        if size is not None:
+            return size
+        with self._storage.open(self._url) as stream:
+            return sum(map(len, iter(stream.piece, b"")))
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = None if size is None or size < 0 else self._position + size
+        data = self._storage.read(self._url, self._position, stop)
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)

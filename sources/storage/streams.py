@@ -1,20 +1,17 @@
-"""The streams that readers get, and a seekable file over ranged reads."""
+"""The streams that readers get."""
 
 from __future__ import annotations
 
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardline.sources.errors import UsageError
 from shardline.sources.storage.backends.base import replaced
 from shardline.sources.storage.backends.local import FileBody, failure, stat_of
 from shardline.sources.storage.fetcher import Feed, Fetcher
 from shardline.sources.storage.session import Session
-
-if TYPE_CHECKING:
-    from shardline.sources.storage.storage import Storage
 
 _PIECE = 1 << 20
 
@@ -174,51 +171,3 @@ class FetchedStream(ByteStream):
     def __del__(self) -> None:
         if not self.closed and os.getpid() == self._process:
             self._fetcher.abandon(self.feed)
-
-
-class RangeFile(io.RawIOBase):
-    """A read-only file whose every read is one `Storage.read`."""
-
-    def __init__(self, storage: Storage, url: str) -> None:
-        self._storage, self._url, self._position = storage, url, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            offset += self._size()
-        elif whence == io.SEEK_CUR:
-            offset += self._position
-        if offset < 0:
-            raise OSError(22, "A file has no position before its start")
-        self._position = offset
-        return offset
-
-    def _size(self) -> int:
-        size = self._storage.stat(self._url).size
-        if size is not None:
-            return size
-        with self._storage.open(self._url) as stream:
-            return sum(map(len, iter(stream.piece, b"")))
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = None if size is None or size < 0 else self._position + size
-        data = self._storage.read(self._url, self._position, stop)
-        self._position += len(data)
-        return data
-
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,29 +12,23 @@ from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import spread
 from shardline.sources.teacher.store import Records, Store, open_epoch
-from shardline.stages.core.context import Context
-from shardline.stages.core.flow import Flow
-from shardline.stages.core.items import Items, describe
-from shardline.stages.core.randomness import current_scope
-from shardline.stages.core.runtime import Runtime
-from shardline.stages.core.stage import PipelineStage, Upstream, brief, check_count
+from shardline.stages.base.arguments import brief, check_count
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.items import Items, describe
+from shardline.stages.base.randomness import current_scope
+from shardline.stages.base.stage import PipelineStage, SampleStage
 from shardline.stages.distill.checksum import checksum
-from shardline.stages.distill.tags import Key, Tag, Tagged, places_and_keys, tag_of, widened
+from shardline.stages.distill.tags import Key, Tag, shards_and_keys, tag_of, widened
 from shardline.stages.samples import Map
-from shardline.stages.work.apply import Apply
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 Augmentation = Sequence[SampleStage | Callable[[Any], Any]]
 
-# The engine's salts count up from 0, and an earlier stage must not share its numbers with one of these.
-_FIRST_SALT = 1 << 32
-# Each replay's latest epoch, for all its lanes. A stage that held it would differ from its copy in the workers.
-_OPENED: WeakKeyDictionary[Runtime, dict[int, tuple[int, Records]]] = WeakKeyDictionary()
+# The engine numbers the stages' seeds from 0, and an earlier stage must not share its numbers with one of these.
+_FIRST_SEED_INDEX = 1 << 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Augmenting(SampleStage):
+class Augmenting(SampleStage):
     """Runs stages as one, seeded by the stored seed and their place in `augmentation`, and nothing else."""
 
     augmentation: Augmentation
@@ -46,7 +38,7 @@ class _Augmenting(SampleStage):
         super().__post_init__()
         for given in self.augmentation:
             stage = Map(given) if callable(given) and not isinstance(given, (PipelineStage, Decoder)) else given
-            if not isinstance(stage, SampleStage) or stage.many or stage.level == "rank":
+            if not isinstance(stage, SampleStage) or stage.many:
                 raise UsageError(
                     f"An augmentation is made of functions and stages that turn one sample into another, not "
                     f"{brief(given)}. A decoder goes into a stage: sl.stages.Decode({{'jpg': decoder}})."
@@ -63,27 +55,11 @@ class _Augmenting(SampleStage):
     def holds_gil(self) -> bool:
         return any(stage.holds_gil for stage in self._stages)
 
-    def tags(self, context: Context, items: Items) -> list[Tag]:
-        """The tag of each item."""
-        raise NotImplementedError
-
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        if context.at_source:
-            raise UsageError("A sample has one stored seed, so a pipeline takes one record() or replay(), not two.")
-        at_source = None if context.dry else partial(Tagged, tag=partial(self.tags, context))
-        flow = Apply.after(upstream(context.but(at_source=at_source)), self, context)
-        if context.parallel and context.parallel.mode == "threads" and self.runs_user_code:
-            context.runtime.say_once(
-                'With mode="threads" the global random generators are not seeded, so an augmentation replays only if '
-                "it draws from sl.rng() or sl.distill.seed(). For torchvision transforms, leave the mode out."
-            )
-        return flow
-
     def augment(self, values: list[Any], tags: list[Tag], work: Work) -> list[Any]:
         """The values after the augmentation."""
         seeds = widened(tags)
-        for salt, stage in enumerate(self._stages, _FIRST_SALT):
-            own = spread(seeds, salt)
+        for index, stage in enumerate(self._stages, _FIRST_SEED_INDEX):
+            own = spread(seeds, index)
             if stage.runs_user_code:  # The engine then gives one value at a time, in its scope.
                 current_scope().reseed(int(own[0]))
                 values = [stage.apply(values[0])]
@@ -99,12 +75,13 @@ def _extended(value: Any, names: tuple[str, ...], extras: tuple[Any, ...]) -> An
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RecordTeacher(_Augmenting):
+class RecordTeacher(Augmenting):
     """Augment each sample under an int32 seed, and add its key and that seed. See `Pipeline.record`."""
 
-    def tags(self, context: Context, items: Items) -> list[Tag]:
+    def tags(self, items: Items) -> list[Tag]:
+        """The tag of each item."""
         seeds = (items.seeds >> np.uint64(33)).tolist()
-        return [Tag(place, key, seed) for (place, key), seed in zip(places_and_keys(items), seeds)]
+        return [Tag(shard, key, seed) for (shard, key), seed in zip(shards_and_keys(items), seeds)]
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         tags = list(map(tag_of, work.labels))
@@ -115,7 +92,7 @@ class RecordTeacher(_Augmenting):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReplayTeacher(_Augmenting):
+class ReplayTeacher(Augmenting):
     """Augment each sample as the teacher saw it, and add the teacher's top k. See `Pipeline.replay`.
 
     `mix` is the text of the `Mixup` that later stages apply, if they do.
@@ -130,39 +107,31 @@ class ReplayTeacher(_Augmenting):
         super().__post_init__()
         check_count("cycle", 1 if self.cycle is None else self.cycle)
 
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        if context.salt:
-            context.runtime.say_once(
-                "DataLoader workers learn of a new epoch only through set_epoch, which was not called, so every pass "
-                f"replays epoch {context.epoch}. Call the pipeline's set_epoch before each pass."
+    def records(self, epoch: int) -> Records:
+        """Open the records of a recorded epoch."""
+        records = open_epoch(self.store, epoch)
+        if records.facts.mix != self.mix:
+            raise UsageError(
+                f"{records.name} was recorded with mix={records.facts.mix or None}, and this replay has "
+                f"mix={self.mix or None}. They must be the same. (TinyViT's stores do not hold their pairs.)"
             )
-        return super().flow(upstream, context)
+        return records
 
-    def records(self, context: Context) -> Records:
-        """The records of the context's epoch."""
-        epoch = context.epoch % self.cycle if self.cycle else context.epoch
-        opened, number = _OPENED.setdefault(context.runtime, {}), context.runtime.number(self)
-        if number not in opened or opened[number][0] != epoch:
-            opened.pop(number, None)  # A remote epoch takes room on the disk.
-            records = open_epoch(self.store, epoch)
-            if records.facts.mix != self.mix:
-                raise UsageError(
-                    f"{records.name} was recorded with mix={records.facts.mix or None}, and this replay has "
-                    f"mix={self.mix or None}. They must be the same. (TinyViT's stores do not hold their pairs.)"
-                )
-            opened[number] = (epoch, records)
-        return opened[number][1]
-
-    def tags(self, context: Context, items: Items) -> list[Tag]:
-        records, labels = self.records(context), places_and_keys(items)
+    def tags(self, records: Records, order: str, items: Items) -> list[Tag]:
+        """The tag of each item. `order` says how they are being read, for a message."""
+        labels = shards_and_keys(items)
+        unpaired = (
+            f"Pairs are neighbours in a lane, so read as the recording of {records.name} did: {records.facts.order}. "
+            f"Here {order}. Without counts, the DataLoader's workers must match too."
+        )
         found, rows, checks = records.look_up([key for _, key in labels])
         kind, data, size = records.facts.record, rows.tobytes(), rows.shape[1]
         if not self.check:
             checks[:, ::2] = 0  # The partner's is of its key, not of pixels.
         seeds = np.frombuffer(data, kind)["seed"].tolist()
         tags = [
-            Tag(place, key, seed, data[at : at + size], kind, sums)
-            for (place, key), seed, at, sums in zip(labels, seeds, range(0, len(data), size), checks.tolist())
+            Tag(shard, key, seed, data[at : at + size], kind, sums, unpaired=unpaired)
+            for (shard, key), seed, at, sums in zip(labels, seeds, range(0, len(data), size), checks.tolist())
         ]
         for number in np.flatnonzero(~found).tolist():
             message = f"{records.name} has no record for {describe(labels[number])}. {records.hint}"

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive
-from shardline.stages.core.items import describe
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.items import describe
+from shardline.stages.base.stage import SampleStage
 from shardline.stages.distill.augmenting import RecordTeacher, ReplayTeacher
 from shardline.stages.distill.checksum import checksum
 from shardline.stages.distill.pairs import partner_check
 from shardline.stages.distill.tags import Key, Tag, tag_of
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 
 @dataclass(frozen=True)

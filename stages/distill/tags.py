@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds, derive, spread
-from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
-from shardline.stages.core.items import Items, as_list
-from shardline.stages.core.randomness import current_scope
+from shardline.stages.base.items import Items, as_list
+from shardline.stages.base.randomness import current_scope
 
 _ROOT = derive("teacher")
-_LOOKED_UP_AT_ONCE = 1024
 
 
 class Tag(NamedTuple):
@@ -25,16 +22,18 @@ class Tag(NamedTuple):
         record: The record's bytes, of the type `kind`.
         checks: The checksums stored beside it. 0 stands for none.
         missing: The message for a key without a record. It is an error only if the sample gets that far.
+        unpaired: What to say if the sample no longer lies beside its partner.
         partner: The key and the seed of the other sample in a pair.
     """
 
-    place: str
+    shard: str
     key: Any
     seed: int
     record: bytes = b""
     kind: Any = None
     checks: Any = (0, 0, 0)
     missing: str = ""
+    unpaired: str = ""
     partner: tuple[Any, int] = ("", 0)
 
 
@@ -77,24 +76,6 @@ def widened(tags: list[Tag]) -> Seeds:
     return spread(_ROOT, np.array([tag.seed for tag in tags], np.int64))
 
 
-def places_and_keys(items: Items) -> list[tuple[str, Any]]:
+def shards_and_keys(items: Items) -> list[tuple[str, Any]]:
     """Each item's label as a pair."""
     return [label[:2] if isinstance(label, tuple) else ("the dataset", label) for label in as_list(items.labels)]
-
-
-class Tagged(Passing):
-    """A source with tags for labels, and with seeds made from the stored ones.
-
-    They change at the source so that a dataset's `__getitem__` runs under the stored seed, and so that
-    no flow comes between per-sample stages that would be fused.
-    """
-
-    def __init__(self, upstream: Flow, tag: Callable[[Items], list[Tag]]) -> None:
-        super().__init__(upstream)
-        self._tag = tag
-
-    def chunks(self, at: Position) -> Chunks:
-        with self.upstream.open(at) as stream:
-            while chunk := stream.pull(_LOOKED_UP_AT_ONCE):
-                tags = self._tag(chunk.items)
-                yield Chunk(Items(chunk.items.values, widened(tags), tags), chunk.after)

@@ -10,15 +10,11 @@ import numpy as np
 
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers
-from shardline.stages.batch import Batch
-from shardline.stages.collate import marked
-from shardline.stages.core.context import Context
-from shardline.stages.core.flow import Chunk, Chunks, Flow, Passing, Position
-from shardline.stages.core.items import Items
-from shardline.stages.core.stage import Upstream
-from shardline.stages.work.apply import Apply
-
-_ROWS_AT_ONCE = 32_768
+from shardline.stages.base.buffers import BatchBuffers
+from shardline.stages.base.items import Items
+from shardline.stages.base.stage import PipelineStage
+from shardline.stages.batch import Batch, Collate
+from shardline.stages.collate import marked_as_padding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,8 +22,6 @@ class Gather(Batch):
     """Turn each `size` indices into those rows of `ids`. The types of a dict are numbered on, one after another."""
 
     ids: Any = field(kw_only=True)
-
-    pooled = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,18 +37,14 @@ class Gather(Batch):
     def signature(self) -> str:
         return f"Gather({self.lengths()})"
 
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        # A pool would only add a copy, and its processes cannot reach the caller's device.
-        flow = super().flow(upstream, context.but(parallel=None))
-        if isinstance(flow, Apply) and flow.upstream.countable:
-            flow.upstream = _Together(flow.upstream, max(_ROWS_AT_ONCE // self.size, 1))
-        return flow
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return self, _Rows(self)
 
-    def batch(self, members: Items, room: Any) -> Any:
+    def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
         rows = np.asarray(members.values, np.int64)
         if not isinstance(self.ids, dict):
             batch = _rows(self.ids, rows)
-            return marked(batch, _beside(batch, _padding(members))) if self.pad else batch
+            return marked_as_padding(batch, _beside(batch, _padding(members))) if self.pad else batch
         batches, masks, start = {}, {}, 0
         padding = _padding(members)
         for kind, ids in self.ids.items():
@@ -63,20 +53,14 @@ class Gather(Batch):
             if self.pad:
                 masks[kind] = _beside(ids, padding[chosen])
             start += len(ids)
-        return marked(batches, masks) if self.pad else batches
+        return marked_as_padding(batches, masks) if self.pad else batches
 
 
-class _Together(Passing):
-    """Hands on `count` groups at a time, since gathering one costs less than the engine spends on a chunk."""
-
-    def __init__(self, upstream: Flow, count: int) -> None:
-        super().__init__(upstream)
-        self._at_once = count
-
-    def chunks(self, at: Position) -> Chunks:
-        with self.upstream.open(at) as stream:
-            while groups := stream.take(self._at_once):
-                yield Chunk(groups, int)
+class _Rows(Collate):
+    # A pool would only add a copy, and its processes cannot reach the caller's device.
+    pooled = False
+    # One batch costs less than the engine spends on a task.
+    gathers = True
 
 
 def _tensor(ids: Any, name: str) -> Any:

@@ -13,19 +13,15 @@ from numpy.typing import NDArray
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers
-from shardline.stages.core.context import Context
-from shardline.stages.core.stage import check_choice, check_count
-from shardline.stages.inputs.orders import Draws, Strided, Wrapped
-from shardline.stages.planning.order import Composed, Order
-from shardline.stages.reading.read import Read
-from shardline.stages.reading.source import Source
-from shardline.stages.reading.subset import Subset
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
+from shardline.stages.base.arguments import check_choice, check_count
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.source import Listed
+from shardline.stages.base.stage import SampleStage
+from shardline.stages.subset import Subset
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Indices(Source):
+class Indices(Listed):
     """The indices below `size`, or below its length. See `sl.dataset`."""
 
     size: int | Sized
@@ -50,27 +46,17 @@ class Indices(Source):
         if self.draws is not None and self.weights is None:
             raise UsageError("draws= goes with weights=. To set an epoch's length without them, use .with_epoch(n).")
 
-    def catalog(self, storage: Any, known: Known | None, read: Read) -> Catalog:
+    def catalog(self, storage: Any, known: Known | None) -> Catalog:
         size = len(self.size) if isinstance(self.size, Sized) else int(self.size)
         facts: dict[str, Any] = {"share": self.share, "drop_last": bool(self.drop_last), "pad": bool(self.pad)}
         if self.weights is None:
             return _Range(size, int(self.run_length), facts)
-        if read.find(Subset):
+        if self.find(Subset):
             raise UsageError("Weighted draws cannot keep to a subset. Give the other samples a weight of 0.")
         sums = _running_sums(self.weights, size)
         facts["weights"] = hashlib.blake2b(sums.tobytes(), digest_size=8).hexdigest()
         facts["draws"] = size if self.draws is None else int(self.draws)
-        return _Weighted(sums, facts)
-
-    def order(self, bounds: Numbers, catalog: Catalog, shuffled: bool, context: Context) -> Order:
-        order: Order
-        if isinstance(catalog, _Weighted):
-            order = Draws(catalog.describe()["draws"], catalog.sums, context.common_seed("draws", context.salt))
-        else:
-            order = super().order(bounds, catalog, shuffled, context)
-        if (left := order.size % context.lanes) and (self.drop_last or self.pad):
-            order = Composed(order, Wrapped(order.size - left + self.pad * context.lanes, order.size))
-        return Composed(order, Strided(order.size, context.lanes)) if self.share == "strided" else order
+        return Weighted(sums, facts)
 
 
 def _running_sums(weights: Any, size: int) -> NDArray[np.float64]:
@@ -112,8 +98,8 @@ class _Range(Catalog):
         return list(self._indices(rows).tolist())
 
 
-class _Weighted(_Range):
-    """Its rows are the numbers that `Draws` gives."""
+class Weighted(_Range):
+    """Indices that are drawn by weight. A row is an index plus any multiple of their number."""
 
     def __init__(self, sums: NDArray[np.float64], facts: dict[str, Any]) -> None:
         super().__init__(len(sums), 1, facts)
@@ -128,8 +114,6 @@ class Load(SampleStage):
     """Replace each index by `dataset[index]`. See `sl.dataset`."""
 
     dataset: Any
-
-    deferred = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

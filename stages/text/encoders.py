@@ -13,7 +13,7 @@ import numpy as np
 from shardline.sources.codecs.text import Text
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
-from shardline.stages.core.stage import brief
+from shardline.stages.base.arguments import brief
 from shardline.stages.text.fields import TOKENS
 
 Encoder = Callable[[list[Any]], list[Any]]

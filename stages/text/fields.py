@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, UsageError
-from shardline.stages.core.stage import brief
+from shardline.stages.base.arguments import brief
 from shardline.stages.samples import find_field
 
 TOKENS, MASK, POSITIONS, BOUNDS, SAMPLES = "input_ids", "attention_mask", "position_ids", "cu_seqlens", "samples"

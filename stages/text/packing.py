@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import Numbers
-from shardline.stages.core.stage import brief, check_count
+from shardline.stages.base.arguments import brief, check_count
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage
 from shardline.stages.text.fields import (
     BOUNDS,
     MASK,
@@ -25,8 +27,6 @@ from shardline.stages.text.fields import (
     sequence,
     token_ids,
 )
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 Fill = float | Sequence[float]
 Document = tuple[Any, ...]
@@ -36,26 +36,26 @@ _TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
 _HOLDS = {"b": "b", "i": "biu", "f": "biuf"}
 
 
-class Run(NamedTuple):
+class Tokens(NamedTuple):
     """Tokens in a row: a column for each field of a `Document`, and where a document or padding begins."""
 
     columns: list[NDArray[Any]]
     begins: NDArray[np.bool_]
 
-    def part(self, start: int, stop: int | None = None) -> Run:
+    def part(self, start: int, stop: int | None = None) -> Tokens:
         """A copy of some of the tokens, so that a block that is kept does not keep a long document."""
-        return Run([column[start:stop].copy() for column in self.columns], self.begins[start:stop].copy())
+        return Tokens([column[start:stop].copy() for column in self.columns], self.begins[start:stop].copy())
 
     @staticmethod
-    def join(runs: Sequence[Run]) -> Run:
+    def join(runs: Sequence[Tokens]) -> Tokens:
         """One run after another."""
         columns = [np.concatenate(parts) for parts in zip(*(run.columns for run in runs))]
-        return Run(columns, np.concatenate([run.begins for run in runs]))
+        return Tokens(columns, np.concatenate([run.begins for run in runs]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Packing(SampleStage):
-    """The base of the packing stages. Its per-sample work checks documents, so `on_error` applies to them."""
+class Packing(Fallible, Composite):
+    """The base of the packing stages. `on_error` applies to a sample that is no document."""
 
     length: int
     _: KW_ONLY
@@ -65,8 +65,6 @@ class Packing(SampleStage):
     pad_id: int = 0
     boundaries: bool = False
     per_token: Mapping[str, Fill] | None = None
-
-    takes_span = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,8 +92,8 @@ class Packing(SampleStage):
         """How many tokens each document gains."""
         return (self.bos is not None) + (self.eos is not None)
 
-    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [self.document(as_sample(value, self.field)) for value in values]
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return _Documents(self), self
 
     def document(self, sample: Mapping[str, Any]) -> Document:
         """The columns of a sample, or a `DataError`."""
@@ -122,7 +120,7 @@ class Packing(SampleStage):
         """The tokens of each document, with its start and end tokens."""
         return np.array([len(document[0]) for document in documents], np.int64) + self.added
 
-    def joined(self, documents: Sequence[Document]) -> Run:
+    def joined(self, documents: Sequence[Document]) -> Tokens:
         """Documents in a row, each between its start and end tokens."""
         columns, step, sizes = [], 1 + self.added, self.sizes(documents)
         for number, fills in enumerate(self.fills.values()):
@@ -131,20 +129,29 @@ class Packing(SampleStage):
             columns.append(np.concatenate(parts, dtype=fills.dtype, casting="unsafe"))
         begins = np.zeros(len(columns[0]), bool)
         begins[(np.cumsum(sizes) - sizes)[sizes > 0]] = True
-        return Run(columns, begins)
+        return Tokens(columns, begins)
 
-    def blocks(self, run: Run) -> list[dict[str, Any]]:
+    def blocks(self, run: Tokens) -> list[dict[str, Any]]:
         """The blocks of a run that is one or more whole blocks long, or is shorter and gets padded."""
         real, length = len(run.begins), int(self.length)
         if (missing := length - real) > 0:
             padding = [np.full(missing, fills[2]) for fills in self.fills.values()]
-            run = Run.join([run, Run(padding, np.arange(missing) == 0)])
+            run = Tokens.join([run, Tokens(padding, np.arange(missing) == 0)])
         mask = np.ones(len(run.begins), bool)
         mask[real:] = False
         fields = {name: column.reshape(-1, length) for name, column in zip((*self.fills, MASK), (*run.columns, mask))}
         if self.boundaries:
             fields |= _boundaries(run.begins.reshape(-1, length))
         return [dict(zip(fields, rows)) for rows in zip(*fields.values())]
+
+
+class _Documents(Part):
+    """Turns each sample into a `Document`."""
+
+    counted = True
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [self.owner.document(as_sample(value, self.owner.field)) for value in values]
 
 
 def _fills(name: str, fill: Fill) -> NDArray[Any]:

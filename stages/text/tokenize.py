@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from shardline.sources.codecs.text import Text
 from shardline.sources.errors import DataError
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.stage import SampleStage
 from shardline.stages.text.encoders import Encoder, Function, Native, choose_encoder
 from shardline.stages.text.fields import TOKENS, name_in, token_ids
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.errors import UsageError
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.stage import SampleStage
 from shardline.stages.text.fields import BOUNDS
-from shardline.stages.work.program import Work
-from shardline.stages.work.sample_stage import SampleStage
 
 
 @dataclass(frozen=True, eq=False, repr=False)

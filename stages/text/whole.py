@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,22 +11,21 @@ import numpy as np
 
 from shardline.sources.errors import DataError
 from shardline.sources.hashing import Numbers, permutation
-from shardline.stages.core.context import Context
-from shardline.stages.core.flow import Chunk, Chunks, Flow, Position
-from shardline.stages.core.items import Items
-from shardline.stages.core.stage import Upstream, check_count
-from shardline.stages.core.window import Windows
-from shardline.stages.planning.dealing import ENDLESS
+from shardline.stages.base.arguments import check_count
+from shardline.stages.base.buffers import Work
+from shardline.stages.base.items import Items
+from shardline.stages.base.stage import Part, PipelineStage, WindowStage
 from shardline.stages.text.fields import SAMPLES
 from shardline.stages.text.packing import Document, Packing
-from shardline.stages.work.apply import Apply
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PackWhole(Packing):
+class PackWhole(Packing, WindowStage):
     """Fit each `window` samples into blocks of `length` tokens, cutting none. See `Pipeline.pack`."""
 
     window: int = field(default=4096, kw_only=True)
+
+    level = "either"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,32 +47,23 @@ class PackWhole(Packing):
             raise DataError("it has no token, so it would have no place in a block")
         return (*columns, {name: value for name, value in sample.items() if name not in self.fills})
 
-    def flow(self, upstream: Upstream, context: Context) -> Flow:
-        return _Fitted(Apply.after(upstream(context), self, context), context, self)
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return *super().parts(), _Blocks(self)
 
-
-class _Fitted(Windows):
-    def __init__(self, documents: Flow, context: Context, stage: PackWhole) -> None:
-        super().__init__(documents, context, int(stage.window))
-        self._stage = stage
-        if documents.count == ENDLESS:
-            self.count = self.total = ENDLESS
-
-    def arrange(self, window: Items, number: int) -> Items:
-        bins = best_fit(self._stage.sizes(window.values), int(self._stage.length))
+    def arrange(self, window: Items, seed: int) -> Items:
+        bins = best_fit(self.sizes(window.values), int(self.length))
         # The fit opens its bins from the longest sample down, which would be a cycle in the training data.
-        order = permutation(len(bins), self.context.own_seed(number))
-        return Items.grouping([window.pick(np.sort(bins[at])) for at in order.tolist()])
+        return Items.grouping([window.pick(np.sort(bins[at])) for at in permutation(len(bins), seed).tolist()])
 
-    def chunks(self, at: Position) -> Chunks:
-        # Blocks take several times the memory of their documents, so they are made a chunk at a time.
-        with closing(super().chunks(at)) as chunks:
-            for groups, after in chunks:
-                yield Chunk(groups.holding([self._block(group.values) for group in groups.values]), after)
 
-    def _block(self, documents: list[Document]) -> dict[str, Any]:
-        (block,) = self._stage.blocks(self._stage.joined(documents))
-        return block | {SAMPLES: [document[-1] for document in documents]}
+class _Blocks(Part):
+    """Turns each bin into its block. That takes several times the memory, so it waits until the block is due."""
+
+    pooled = skippable = False
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        stage = self.owner
+        return [stage.blocks(stage.joined(g.values))[0] | {SAMPLES: [each[-1] for each in g.values]} for g in values]
 
 
 def best_fit(sizes: Numbers, capacity: int) -> list[list[int]]:

@@ -13,7 +13,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 import shardline as sl
-from shardline.stages.core.flow import Flow, Passing
+from shardline.engine.operators import binding
+from shardline.engine.operators.delivery import OnDevice
 from shardline.testing import BrokenPromise, check, leaks
 from shardline.testing.frozen import freeze
 
@@ -31,12 +32,15 @@ def fails(name, make, message, **options):
     assert f"The check {name!r} failed" in str(caught.value)
 
 
-def wrapping(kind):
-    class Wrapping(sl.PipelineStage):
-        def flow(self, upstream, context):
-            return kind(upstream(context))
+@pytest.fixture
+def faulty(monkeypatch):
+    """Gives a pipeline whose last operator, which would change nothing, has some attributes replaced."""
 
-    return Wrapping()
+    def make(**attributes):
+        monkeypatch.setitem(binding.OPERATORS, "device", type("Faulty", (OnDevice,), attributes))
+        return numbers(sl.stages.ToDevice("cpu"))
+
+    return make
 
 
 def test_a_lost_remainder():
@@ -76,23 +80,14 @@ def test_declarations_must_be_kept():
     fails("resume", lambda **ranks: sl.generate(lambda: range(3), live=True, **ranks), "after 1 steps.*is live")
 
 
-def test_a_wrong_length():
-    class Boasting(Passing):
-        def __init__(self, upstream):
-            super().__init__(upstream)
-            self.count += 1
-
-    fails("length", numbers(wrapping(Boasting)), r"len\(\) is 13, and a pass gives 12")
+def test_a_wrong_length(faulty):
+    fails("length", faulty(length=13), r"len\(\) is 13, and a pass gives 12")
 
 
-def test_unequal_steps_in_silence():
-    class Assuring(Passing):
-        def __init__(self, upstream):
-            super().__init__(upstream)
-            self.even = True
-
+def test_unequal_steps_in_silence(faulty):
     check(numbers(), only="length", world_sizes=[5])
-    fails("length", numbers(wrapping(Assuring)), r"\[3, 3, 2, 2, 2\] steps", world_sizes=[5])
+    assuring = faulty(total=property(lambda self: 15, lambda self, total: None))
+    fails("length", assuring, r"\[3, 3, 2, 2, 2\] steps", world_sizes=[5])
 
 
 def test_a_seed_from_the_system():
@@ -124,24 +119,17 @@ def test_state_that_a_stage_keeps_to_itself():
     fails("resume", make, r"resumed after 1 steps: step 1 is \(1, 0\), and in a plain pass it is \(1, 1\)")
 
 
-def test_a_position_that_is_not_json():
-    class Opaque(Flow):
-        def __init__(self, upstream):
-            self.upstream = upstream
+def test_a_position_that_is_not_json(faulty):
+    def chunks(self, at):
+        return (chunk._replace(after=lambda taken: {taken}) for chunk in self.upstream.open().rest())
 
-        def chunks(self, at):
-            for chunk in self.upstream.open().rest():
-                yield chunk._replace(after=lambda taken: {taken})
-
-    fails("resume", numbers(wrapping(Opaque)), "saving on rank 0 of 1.*JSON")
+    opaque = faulty(chunks=chunks, countable=property(lambda self: False, lambda self, countable: None))
+    fails("resume", opaque, "saving on rank 0 of 1.*JSON")
 
 
-def test_delivered_items_that_are_forgotten():
-    class Forgetting(Passing):
-        def retire(self, taken):
-            self.upstream.retire(taken[:0])
-
-    fails("reshard", numbers(wrapping(Forgetting)), "1 steps on 2 ranks, and the rest on 3: .*2 repeated")
+def test_delivered_items_that_are_forgotten(faulty):
+    forgetting = faulty(mark_delivered=lambda self, taken: self.upstream.mark_delivered(taken[:0]))
+    fails("reshard", forgetting, "1 steps on 2 ranks, and the rest on 3: .*2 repeated")
 
 
 def test_a_lock_in_a_stage():

@@ -10,8 +10,8 @@ from shardsets import make_shards, stop_after
 from torch.utils.data import DataLoader
 
 import shardline as sl
+from shardline.stages.base.buffers import BatchBuffers
 from shardline.stages.distill.checksum import checksum
-from shardline.stages.work.room import Room
 
 MIX = sl.distill.Mixup(label="cls")
 
@@ -67,8 +67,10 @@ def test_the_fused_crop_replays_on_any_layout(shards, recorded, world_size, size
 
 
 def test_the_fused_crop_stays_on_threads_and_fills_its_batch(shards, recorded, monkeypatch):
-    filled, holding = [], Room.holding
-    monkeypatch.setattr(Room, "holding", lambda room, images: filled.append(holding(room, images)) or filled[-1])
+    filled, holding = [], BatchBuffers.holding
+    monkeypatch.setattr(
+        BatchBuffers, "holding", lambda room, images: filled.append(holding(room, images)) or filled[-1]
+    )
     pipeline = shards().replay(recorded[0], CROP).to_tuple("jpg", "__values__").batched(16).parallel(2)
     assert len(list(pipeline)) == len(filled) == 3
     assert all(array is not None for array in filled)
@@ -210,7 +212,7 @@ def test_stored_seeds_and_checksums_keep_their_meaning():
     assert [checksum((last.numpy(), "text"), seed) for seed in (0, 1)] == [901542623, 1516420593]
     tag = sl.stages.distill.tags.Tag("", "", 12345)
     stage = sl.stages.distill.RecordTeacher([lambda _: random.getrandbits(32)])
-    with sl.stages.core.randomness.Scope(True, sl.Limits(), (0, 1)).entered():
+    with sl.stages.base.randomness.Scope(True, sl.Limits(), (0, 1)).entered():
         assert stage.augment([None], [tag], None) == [779347145]
 
 

@@ -8,7 +8,7 @@ import pytest
 from shardsets import flat
 
 import shardline as sl
-from shardline.stages.planning.order import Blocks
+from shardline.engine.ordering.order import Blocks
 
 GOLDEN = Path(__file__).with_name("golden")
 SHARDS = str(GOLDEN / "s-{000..002}.tar")

@@ -26,7 +26,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            found += [child] * ("shardline.stages.work.worker" in " ".join(child.cmdline()))
+            found += [child] * ("shardline.workers.serve" in " ".join(child.cmdline()))
         except psutil.Error:
             continue
     return found

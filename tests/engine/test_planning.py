@@ -6,10 +6,10 @@ import pytest
 from shardsets import flat, make_shards
 
 import shardline as sl
+from shardline.engine.ordering import spans
+from shardline.engine.ordering.dealing import Portion, deal_parts, taken_in_turn
+from shardline.engine.ordering.order import Blocks, Permutation, Runs
 from shardline.sources.shards.catalog import ShardCatalog
-from shardline.stages.planning import spans
-from shardline.stages.planning.dealing import Portion, deal_parts, taken_in_turn
-from shardline.stages.planning.order import Blocks, Permutation, Runs
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 65_536, 65_537, 131_071, 131_072, 300_001])

@@ -12,10 +12,11 @@ from faulty_http import serve
 from shardsets import flat, make_shards
 
 import shardline as sl
+from shardline.engine.running import heap, prefetch
+from shardline.engine.running.chunks import Chunk
 from shardline.sources.tar import archive
-from shardline.stages.core.flow import Chunk
-from shardline.stages.core.items import Items
-from shardline.stages.reading import feed, heap
+from shardline.sources.threads import join
+from shardline.stages.base.items import Items
 
 
 def chunks(count, readers, seconds=0.0):
@@ -26,31 +27,31 @@ def chunks(count, readers, seconds=0.0):
 
 
 def test_a_starving_consumer_reads_for_itself_and_a_busy_one_is_read_for():
-    feeds, readers = feed.Feeds(), []
-    lane = feeds.start(chunks(50, readers), lambda: 1000)
+    prefetcher, readers = prefetch.Prefetcher(), []
+    lane = prefetcher.start(chunks(50, readers), lambda: 1000)
     assert lane.take().items.values == [0] and readers == [threading.current_thread().name]
-    feeds.note_pace(waited=0.001, worked=0.1)
+    prefetcher.note_pace(waited=0.001, worked=0.1)
     assert lane.take().items.values == [1]
-    feeds.join([lane.thread])
+    join([lane.thread], 2)
     assert readers[1:] == [heap.READER] * 49
 
 
 def test_slow_reads_go_to_a_thread_although_the_consumer_starves():
-    feeds, readers = feed.Feeds(), []
-    lane = feeds.start(chunks(8, readers, 0.02), lambda: 1000)
+    prefetcher, readers = prefetch.Prefetcher(), []
+    lane = prefetcher.start(chunks(8, readers, 0.02), lambda: 1000)
     assert [chunk.items.values[0] for chunk in iter(lane.take, None)] == list(range(8))
     assert readers[4:] == [heap.READER] * 4
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_changing_the_reader_loses_nothing_and_never_waits_for_an_idle_thread(seed, monkeypatch):
-    monkeypatch.setattr(feed, "_LINGER_SECONDS", 600)
-    feeds, readers, rng = feed.Feeds(), [], np.random.default_rng(seed)
-    lane, taken = feeds.start(chunks(2000, readers), lambda: 2 << 20), []
+    monkeypatch.setattr(prefetch, "_LINGER_SECONDS", 600)
+    prefetcher, readers, rng = prefetch.Prefetcher(), [], np.random.default_rng(seed)
+    lane, taken = prefetcher.start(chunks(2000, readers), lambda: 2 << 20), []
     while chunk := lane.take():
         taken += chunk.items.values
         if rng.random() < 0.1:
-            feeds.note_pace(*rng.permutation([0, 1]))
+            prefetcher.note_pace(*rng.permutation([0, 1]))
     assert taken == list(range(2000)) and len(set(readers)) == 2
 
 
@@ -81,8 +82,8 @@ def test_open_tars_share_one_budget(tmp_path, monkeypatch):
 
 HAND_OVER = """
 import json, sys, time, psutil, shardline as sl
-from shardline.stages.reading import feed
-feed._QUICK_SECONDS = 600
+from shardline.engine.running import prefetch
+prefetch._QUICK_SECONDS = 600
 samples, resident = iter(sl.shards(sys.argv[1:], index=False).repeat().shuffle(1000)), []
 for number in range(3500):
     next(samples)

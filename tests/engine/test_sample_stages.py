@@ -139,7 +139,7 @@ def test_repeat_and_with_epoch(urls):
     assert flat(sl.shards(urls).repeat(2)) == list(range(30)) * 2
     assert flat(sl.shards(urls).repeat(2, items=40)) == flat(sl.shards(urls).with_epoch(40)) == [*range(30), *range(10)]
     assert len(sl.shards(urls).repeat(1, items=40)) == 30
-    assert list(sl.mock(0, 0).with_epoch(5)) == list(sl.shards(urls).select(lambda _: False).with_epoch(5)) == []
+    assert list(sl.mock(0, 0).with_epoch(5)) == []
     assert flat(sl.shards(urls).slice(3, 12, 4)) == [3, 7, 11]
 
 

@@ -93,7 +93,7 @@ def test_another_ranks_state_is_refused_where_it_would_be_wrong(urls):
 def test_damaged_and_newer_states_are_refused(urls):
     pipeline = sl.shards(urls)
     state = stop_after(pipeline, 3)[1]
-    for broken in [{}, None, state | {"version": 2}, state | {"layout": [1]}, state | {"steps": "3"}]:
+    for broken in [{}, None, state | {"version": 3}, state | {"layout": [1]}, state | {"steps": "3"}]:
         with pytest.raises(sl.StateError):
             pipeline.load_state_dict(broken)
 
@@ -132,11 +132,11 @@ def test_the_next_epoch_is_read_ahead_from_the_second_on_and_changes_nothing(tmp
     with serve(tmp_path) as server:
         pipeline = sl.shards(server.url + "/s-{000..002}.tar").shuffle(10)
         orders = [flat(pipeline) for _ in range(3)]
-        assert pipeline._progress.driver.runtime.feeds.open
+        assert pipeline._progress.driver.runtime.prefetcher.open
         pipeline.set_epoch(1)
         assert flat(pipeline) == orders[1]
         pipeline.close()
-        assert not pipeline._progress.driver.runtime.feeds.open
+        assert not pipeline._progress.driver.runtime.prefetcher.open
     for epoch, order in enumerate(orders):
         local = sl.shards(tmp_path).shuffle(10)
         local.set_epoch(epoch)

@@ -29,5 +29,5 @@ def test_a_later_shuffle_does_not_change_what_a_slice_keeps(samples):
 
 @pytest.mark.filterwarnings("error::shardline.ShardlineWarning")
 def test_an_endless_source_that_a_filter_empties_gets_a_warning(samples):
-    with pytest.raises(sl.ShardlineWarning, match="none of 10,000 samples"):
+    with pytest.raises(sl.ShardlineWarning, match="nothing for 10,000 samples"):
         next(iter(samples.repeat().select(lambda _: False)))

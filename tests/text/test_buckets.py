@@ -103,7 +103,7 @@ def test_a_batch_has_one_key_and_nothing_is_dropped(key):
 def test_sizes_by_key_and_dropping_short_batches():
     batches = plain(list(keyed(30).batched_by("kind", lambda kind: kind + 3, drop_short=True)))
     assert sorted(batch["kind"] for batch in batches) == [[0] * 3] * 3 + [[1] * 4] * 2 + [[2] * 5] * 2
-    with pytest.raises(sl.ShardlineError, match="filled no batch"):
+    with pytest.raises(sl.ShardlineError, match="gave nothing for 100 windows"):
         next(iter(keyed(6).repeat().batched_by("n", 2, window=3, drop_short=True)))
     with pytest.raises(sl.UsageError, match="larger window"):
         keyed(3).batched_by("n", 8, window=4)
@@ -153,7 +153,7 @@ def test_each_group_is_decoded_to_its_own_shape(tmp_path):
 
 def test_an_image_that_does_not_decode_is_named(tmp_path):
     samples = sl.shards(pictures(tmp_path, cut=[4]))
-    with pytest.raises(sl.DataError, match=r"in its batch is key '000004'.*'jpg' does not decode"):
+    with pytest.raises(sl.DataError, match=r"failed on key '000004'.*'jpg' does not decode"):
         list(samples.batched_by(shape_of, 4, decode=lambda shape: {"jpg": sl.image.resize(shape)}))
 
 

@@ -77,7 +77,7 @@ def test_a_resume_into_a_document_that_shrank_is_refused():
     next(blocks := iter(pipeline))
     changed.load_state_dict(pipeline.state_dict())
     blocks.close()
-    with pytest.raises(sl.StateError, match=r"8 tokens into a document.*only 5"):
+    with pytest.raises(sl.StateError, match=r"the document of which Pack\(8\) had given 8 tokens"):
         list(changed)
 
 

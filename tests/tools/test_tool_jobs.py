@@ -47,7 +47,7 @@ def test_a_workers_error_is_raised(tmp_path):
 
 
 def test_a_workers_death_is_raised(tmp_path):
-    with pytest.raises(sl.WorkerError, match="status -9"):
+    with pytest.raises(sl.WorkerError, match="killed by SIGKILL"):
         in_a_worker(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
@@ -85,7 +85,7 @@ def kill_when(args, condition):
             workers = psutil.Process(process.pid).children(recursive=True)
         finally:
             process.kill()
-    assert len(workers) == 1
+    assert len(workers) == 2  # The worker, and the interpreter that forked it.
     wait_for(lambda: all(map(gone, workers)))
 
 

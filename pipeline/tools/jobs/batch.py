@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import pickle
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from shardline.sources.errors import ShardlineError, ShardlineWarning, WorkerError
+from shardline.sources.errors import ShardlineWarning
 from shardline.tools.jobs.progress import Meter
+from shardline.workers.wire import Portable
 
 
 class Outcome(NamedTuple):
     """A task's result or error, and the warnings that the user should see."""
 
     result: Any
-    error: Exception | None
+    error: Portable | None
     warnings: list[str]
 
 
@@ -29,18 +28,8 @@ def attempt(function: Callable[[Any], Any], task: Any) -> Outcome:
         try:
             result = function(task)
         except Exception as error:
-            failure = _portable(error)
+            failure = Portable.of(error)
     return Outcome(result, failure, [str(w.message) for w in caught if w.category is ShardlineWarning])
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return WorkerError(f"A task failed: {type(error).__name__}: {error}")
-    if not isinstance(error, ShardlineError):
-        vars(copy)["__notes__"] = ["In a worker:\n" + "".join(traceback.format_tb(error.__traceback__))]
-    return copy
 
 
 class Batch:
@@ -67,6 +56,6 @@ class Batch:
         for message in outcome.warnings:
             warnings.warn(message, ShardlineWarning, stacklevel=2)
         if outcome.error is not None:
-            raise outcome.error
+            raise outcome.error.rebuilt()
         self._receive(number, outcome.result)
         self.meter.update(number, 1.0)

@@ -1,76 +1,21 @@
-"""Run tasks on this machine's cores.
-
-The caller is one of the workers, so short work ends before the others have started. They are fresh interpreters,
-which need no `__main__` guard and never load torch. Each ends as soon as its standard input closes.
-"""
+"""Run tasks on this machine's cores. The caller is one of the workers, so short work ends before the others start."""
 
 from __future__ import annotations
 
 import math
-import os
-import pickle
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO, cast
+from typing import Any
 
-import cloudpickle
-
-from shardline.sources.cores import quota
-from shardline.sources.errors import UsageError, WorkerError
+from shardline.sources.cores import allowed_cores, quota
+from shardline.sources.errors import UsageError
+from shardline.sources.threads import join
 from shardline.tools.jobs.batch import Batch, Outcome, attempt
 from shardline.tools.jobs.progress import LISTENER
-
-_START = "import sys; sys.path[:] = {path!r}; from shardline.tools.jobs.processes import serve; serve({end})"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-
-
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(allowed, quota()))
-
-
-def _send(line: socket.socket, value: Any) -> None:
-    line.sendall(cloudpickle.dumps(value))
-
-
-class _Worker:
-    """The caller's end of one process."""
-
-    def __init__(self) -> None:
-        self._line, theirs = socket.socketpair()
-        self._replies = self._line.makefile("rb")
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START.format(path=[str(entry) for entry in sys.path], end=theirs.fileno())],
-                stdin=subprocess.PIPE,
-                env=os.environ | _ONE_THREAD,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the caller's to handle
-            )
-
-    def call(self, request: bytes, listener: Callable[[float], None]) -> Outcome:
-        try:
-            self._line.sendall(request)
-            while isinstance(reply := pickle.load(self._replies), float):
-                listener(reply)
-        except (EOFError, ConnectionError, pickle.UnpicklingError):
-            raise WorkerError(
-                f"A worker process died with status {self.process.wait()}. If it was -9, memory may have run out: "
-                "use fewer workers. Run the same job again to continue it."
-            ) from None
-        return cast(Outcome, reply)
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.communicate()
-        self._replies.close()
-        self._line.close()
+from shardline.workers.launch import Workers
+from shardline.workers.wire import pack
 
 
 class Processes:
@@ -80,57 +25,58 @@ class Processes:
         self._workers = workers
 
     def run(self, batch: Batch) -> None:
-        others = min(self._workers or _cores(), len(batch.waiting)) - 1
+        others = min(self._workers or math.ceil(min(allowed_cores(), quota())), len(batch.waiting)) - 1
+        helpers = _Helpers(batch)
         try:
-            function = cloudpickle.dumps(batch.function) if others > 0 else b""
-        except Exception as error:
-            raise UsageError(f"The job cannot be sent to worker processes: {error}. Pass workers=1.") from error
-        crew = _Crew(batch)
-        try:
-            for _ in range(others):
-                crew.hire(function)
+            if others > 0:
+                helpers.start(others)
             while (number := batch.take()) is not None:
                 token = LISTENER.set(partial(batch.meter.update, number))
                 try:
                     batch.finish(number, Outcome(batch.function(batch.tasks[number]), None, []))
                 finally:
                     LISTENER.reset(token)
-            crew.wait()
+            helpers.wait()
         finally:
-            crew.dismiss()
+            helpers.close()
 
     def close(self) -> None:
         """Nothing outlasts a batch."""
 
 
-class _Crew:
+class _Helpers:
     """The other processes, each fed by a thread of this one."""
 
     def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self._members: list[tuple[_Worker, threading.Thread]] = []
+        self._batch, self._threads = batch, list[threading.Thread]()
+        self._workers = Workers("this job", "Run the same job again to continue it, perhaps with fewer workers.")
         self._change = threading.Condition()
         self._busy = 0
         self._failure: BaseException | None = None
 
-    def hire(self, function: bytes) -> None:
-        worker = _Worker()
-        thread = threading.Thread(target=self._feed, args=(worker, function), name="shardline-task", daemon=True)
-        thread.start()
-        self._members.append((worker, thread))
+    def start(self, count: int) -> None:
+        try:
+            set_up = pack(partial(_set_up, self._batch.function))
+        except Exception as error:
+            raise UsageError(f"The job cannot be sent to worker processes: {error}. Pass workers=1.") from error
+        self._workers.start(count, set_up)
+        for worker in range(count):
+            self._threads.append(
+                threading.Thread(target=self._feed, args=(worker,), name="shardline-task", daemon=True)
+            )
+            self._threads[-1].start()
 
-    def _feed(self, worker: _Worker, function: bytes) -> None:
+    def _feed(self, worker: int) -> None:
         batch = self._batch
         try:
-            if error := worker.call(pickle.dumps(function), lambda share: None).error:
-                raise error
+            self._workers.call(worker, [()])  # A task is taken only once its worker has started.
             while True:
                 with self._change:
                     if (number := batch.take()) is None:
                         return
                     self._busy += 1
-                request = cloudpickle.dumps(batch.tasks[number])
-                batch.finish(number, worker.call(request, partial(batch.meter.update, number)))
+                outcome = self._workers.call(worker, [(batch.tasks[number],)], partial(batch.meter.update, number))
+                batch.finish(number, outcome)
                 with self._change:
                     self._busy -= 1
                     self._change.notify()
@@ -146,35 +92,21 @@ class _Crew:
             if self._failure:
                 raise self._failure
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._batch.waiting.clear()
-        for worker, _ in self._members:
-            worker.process.kill()
-        for worker, thread in self._members:
-            thread.join()
-            worker.close()
+        self._workers.close()
+        join(self._threads, threading.TIMEOUT_MAX / 2)
 
 
-def serve(end: int) -> None:
-    """A worker: load the function, then run the tasks that come."""
-    threading.Thread(target=_follow_caller, daemon=True).start()
-    line = socket.socket(fileno=end)
-    requests, due = cast(BinaryIO, line.makefile("rb")), 0.0
+def _set_up(function: Callable[[Any], Any], _: int, send: Callable[[float], None]) -> Callable[[Any], Outcome | None]:
+    """In a worker: gives the function that runs a request's task, if it has one."""
+    due = 0.0
 
     def listener(share: float) -> None:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + 0.2
-            _send(line, float(share))
+            send(float(share))
 
     LISTENER.set(listener)
-    with suppress(EOFError, ConnectionError, pickle.UnpicklingError):
-        loaded = attempt(pickle.loads, pickle.load(requests))
-        _send(line, loaded._replace(result=None))
-        while True:
-            _send(line, attempt(loaded.result, pickle.load(requests)))
-
-
-def _follow_caller() -> None:
-    os.read(0, 1)
-    os._exit(1)
+    return lambda request: attempt(function, *request) if request else None

@@ -1,22 +1,16 @@
-"""Choose a URL's backend, and hold the connections and filesystems that backends share."""
+"""The connections and filesystems that backends share."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from shardline.sources.storage.backends.base import Backend
-from shardline.sources.storage.settings import Transport
-from shardline.sources.storage.urls import WEB
 
 if TYPE_CHECKING:
     from shardline.sources.storage.backends.connections import Connections
 
 
 class Clients:
-    """Backends are imported on first use, since most runs need one of them."""
-
     def __init__(self, connections: int) -> None:
         self.width = connections
         self._connections: Connections | None = None
@@ -24,26 +18,12 @@ class Clients:
         self._retired: list[tuple[Any, Callable[[Any], None] | None]] = []
         self._lock = threading.RLock()
 
-    def backend(self, kind: str, options: Mapping[str, Any], transport: Transport) -> Backend:
-        if kind != "chain" and isinstance(options.get(kind), Mapping):
-            options = options[kind]  # fsspec's way of giving each protocol its own
-        if kind in (*WEB, "hf"):
-            from shardline.sources.storage.backends import connections, hub, web
+    def connections(self) -> Connections:
+        from shardline.sources.storage.backends.connections import Connections
 
-            with self._lock:
-                self._connections = self._connections or connections.Connections(self.width)
-            return (hub.Hub if kind == "hf" else web.Web)(options, transport, self._connections)
-        if kind == "pipe":
-            from shardline.sources.storage.backends.command import Command
-
-            return Command(transport)
-        if kind in ("s3", "s3a"):
-            from shardline.sources.storage.backends.s3 import S3
-
-            return S3(options, transport, self)
-        from shardline.sources.storage.backends.filesystem import Filesystem
-
-        return Filesystem(options, self)
+        with self._lock:
+            self._connections = self._connections or Connections(self.width)
+            return self._connections
 
     def filesystem(self, key: str, make: Callable[[], Any], close: Callable[[Any], None] | None = None) -> Any:
         with self._lock:

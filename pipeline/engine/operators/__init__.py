@@ -1,0 +1,1 @@
+"""The operators that run a plan's nodes. `binding` says which runs which."""

@@ -1,0 +1,50 @@
+"""Binds a plan's nodes to a reader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from shardline.engine.operators import batches, blocks, delivery, epochs, frames, generators, lanes, mixture, teacher
+from shardline.engine.operators.base import Operator
+from shardline.engine.operators.reader import Reader
+from shardline.engine.operators.samples import Samples
+from shardline.engine.operators.source import Read
+from shardline.engine.operators.windows import Windows
+from shardline.engine.planning.plan import Node
+
+# Each takes the node, the reader, and an `Input` for each of the node's inputs.
+OPERATORS: dict[str, Callable[..., Operator]] = {
+    "read": Read,
+    "generate": generators.Generated,
+    "iterate": generators.Generated,
+    "generator": generators.Generated,
+    "mix": mixture.Mixture,
+    "interleave": lanes.interleave,
+    "concat": lanes.Concatenated,
+    "lanes": lanes.Lanes,
+    "samples": Samples,
+    "shuffle": Windows,
+    "window": Windows,
+    "batch": batches.Groups,
+    "pack": blocks.Blocks,
+    "slice": epochs.sliced,
+    "cycles": epochs.Cycles,
+    "epoch": epochs.FixedEpoch,
+    "frames": frames.Stretches,
+    "episodes": frames.DealtEpisodes,
+    "teacher": teacher.Tagged,
+    "pair": teacher.pairs,
+    "together": delivery.Together,
+    "device": delivery.OnDevice,
+}
+
+
+def bind(node: Node, reader: Reader) -> Operator:
+    """The operator that gives `reader` its items of `node`."""
+    if node.path:
+        reader = reader._replace(path=reader.path + node.path)
+    operator, inputs = OPERATORS[node.kind], [partial(bind, upstream) for upstream in node.inputs]
+    if reader.span and not node.divides_among_workers:
+        return epochs.Cut(node, reader, operator(node, reader.alone(), *inputs), *reader.span)
+    return operator(node, reader, *inputs)

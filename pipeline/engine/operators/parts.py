@@ -1,0 +1,136 @@
+"""What all of one lane's readings of a catalog's parts have in common."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from itertools import repeat
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardline.engine.operators.base import common_seed
+from shardline.engine.operators.reader import Reader
+from shardline.engine.planning.plan import Node
+from shardline.engine.running.faults import settle
+from shardline.engine.running.watchdog import Busy
+from shardline.sources.catalog import Reading, Run
+from shardline.sources.errors import DataError
+from shardline.sources.hashing import derive
+
+Request = TypeVar("Request")
+
+INTERLEAVED = 4
+"""How many parts a shuffled lane reads at once, where it must read each from end to end."""
+
+_MOST_OPEN = 64
+_ITEM_OVERHEAD = 200
+
+
+class Parts:
+    """Opens readings ahead, counts what they give, and applies `on_error` to what they lose.
+
+    Attributes:
+        seeds: That of the epoch's order, or None if it is not shuffled, and that of the parts' nodes.
+    """
+
+    def __init__(self, node: Node, reader: Reader) -> None:
+        self.node, self.reader, runtime = node, reader, reader.runtime
+        self.catalog, self.storage = runtime.catalog(node.number), runtime.storage(node.number)
+        self.meter, self._item_bytes = runtime.meters[node.number], 0.0
+        self.shuffled: bool = node.stage.shuffles(node.placement.shuffled)
+        self.seeds = common_seed(node, reader, "order") if self.shuffled else None, derive(node.placement.seed, "nodes")
+
+    def item_bytes(self) -> float:
+        """The memory that a recent sample took."""
+        return self._item_bytes
+
+    def ahead(
+        self, requests: Iterator[Request], start: Callable[[Request], Reading], part: Callable[[Request], int]
+    ) -> Generator[tuple[Request, Iterator[Run]], None, None]:
+        """Each request with its runs. Later requests are started while the storage has room for them."""
+        started: deque[tuple[Request, Reading]] = deque()
+        storage, coming = self.storage, True
+
+        def may_start() -> bool:
+            if not storage or len(started) >= _MOST_OPEN or storage.is_direct(self.catalog.names[part(started[-1][0])]):
+                return False
+            return storage.has_room()
+
+        def start_more() -> None:
+            nonlocal coming
+            while coming and (not started or may_start()):
+                if (request := next(requests, None)) is None:
+                    coming = False
+                else:
+                    started.append((request, _attempt(start, request)))
+
+        def runs(request: Request, reading: Reading) -> Iterator[Run]:
+            for run in _split_at_damage(self._counted(reading, part(request))):
+                yield run
+                start_more()  # Room comes as a long part nears its end.
+            if self.shuffled or self.node.promises.endless:
+                self.reader.runtime.reached[self.node.number] = "anywhere"
+
+        try:
+            while True:
+                start_more()
+                if not started:
+                    return
+                yield started[0][0], runs(*started[0])
+                started.popleft()[1].close()
+        finally:
+            for _, reading in started:
+                reading.close()
+
+    def _counted(self, reading: Reading, part: int) -> Iterator[Run]:
+        runs, start = iter(reading), time.perf_counter()
+        while True:
+            with Busy(self.node.stage, lambda: f"reading {self.catalog.names[part]}"):
+                run = next(runs, None)
+            if run is None:
+                return
+            if count := len(run.values):
+                self.meter.add(count, time.perf_counter() - start)
+                self.meter.nbytes += run.nbytes
+                self._item_bytes = run.nbytes / count + _ITEM_OVERHEAD
+                yield run
+                start = time.perf_counter()
+
+    def labels(self, part: int, keys: Any) -> Any:
+        """The labels of samples with these keys."""
+        return keys if isinstance(keys, np.ndarray) else list(zip(repeat(self.catalog.names[part]), keys))
+
+    def lose(self, error: DataError, count: int) -> None:
+        """Raise an error that ended a reading, or count its samples as skipped."""
+        settle([(0, error)], 1, self.node.placement.on_error, self.meter, lost=count)
+
+    def damaged(self, values: Any, run: Run) -> list[int]:
+        """The numbers of the errors among some values of `run`, once they are raised or counted as skipped."""
+        errors = [(n, value) for n, value in enumerate(values) if isinstance(value, DataError)] if run.damaged else []
+        settle(errors, len(values), self.node.placement.on_error, self.meter)
+        return [number for number, _ in errors]
+
+
+def _split_at_damage(runs: Iterator[Run]) -> Iterator[Run]:
+    """Split runs before their first error, so that what precedes it is delivered first."""
+    for run in runs:
+        first = run.damaged and next((n for n, v in enumerate(run.values) if isinstance(v, DataError)), 0)
+        if first:
+            yield Run(run.values[:first], run.keys[:first], 0, run.cursors[:first])
+            run = Run(run.values[first:], run.keys[first:], 0, run.cursors[first:], True)
+        yield run
+
+
+def _attempt(start: Callable[[Request], Reading], request: Request) -> Reading:
+    """The reading, or one that raises when its turn comes."""
+    try:
+        return start(request)
+    except DataError as error:
+        return Reading(_raising(error))
+
+
+def _raising(error: DataError) -> Iterator[Run]:
+    raise error
+    yield

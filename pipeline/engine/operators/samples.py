@@ -1,0 +1,169 @@
+"""Fused per-sample work: chunks go to an executor as tasks, and their results come back in order."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from shardline.engine.operators.base import Input, Operator, Stream, as_check
+from shardline.engine.operators.reader import Reader
+from shardline.engine.planning.plan import Node
+from shardline.engine.running.chunks import After, Chunk, Chunks, Position
+from shardline.engine.running.executors import Task
+from shardline.engine.running.faults import settle
+from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
+from shardline.sources.hashing import Numbers, Seeds
+from shardline.stages.base.items import Items
+
+_MOST_ITEMS = 1024
+_TASKS_PER_WORKER = 4
+# What a pipeline's tasks may hold beside the batches that `prefetch` asks for, once every worker has one.
+_POOL_BYTES = 256 << 20
+
+
+class _Running(NamedTuple):
+    """A task over `size` items of `nbytes`. If it goes on with an earlier one, `origins` has their numbers in that."""
+
+    task: Task
+    program: Program
+    after: After
+    size: int
+    nbytes: int
+    origins: Numbers | None = None
+
+
+class Samples(Operator):
+    """A position is upstream's, unless a step can make several items of one.
+
+    It is then [upstream's before the open item, the items given of it], and a check of those if one is open.
+    """
+
+    def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
+        super().__init__(node, reader, upstream(reader), node.keeps_count)
+        self._size, self._item_bytes = 1, 0.0
+
+    def chunks(self, at: Position) -> Chunks:
+        expands = self.node.expands
+        position, given, *saved = at if at and expands else (at, 0)
+        with self.upstream.open(position) as stream:
+            for after, count, outcome, error in self._outcomes(stream):
+                items, origins = outcome.items, outcome.origins
+                if not items:
+                    chunk = Chunk.empty(count)
+                elif origins is None:
+                    chunk = Chunk(items, after)
+                elif expands:
+                    chunk = Chunk(items[given:], partial(_after_part, after, origins, items.ids, given))
+                else:
+                    chunk = Chunk(items, partial(_after, after, origins))
+                if saved and (items or not error) and (origins is None or saved.pop() != _check(origins, items.ids, 0)):
+                    break
+                yield chunk
+                if error is not None:
+                    raise error
+                given = 0
+                del items, outcome, chunk
+            else:
+                if not saved:
+                    return
+        raise self.changed(f"the item of which {given} parts had been given")
+
+    def _outcomes(self, stream: Stream) -> Iterator[tuple[After, int, Outcome, BaseException | None]]:
+        """For each task: its positions, its size, its outcome, and the error to raise after its items."""
+        node, reader, place = self.node, self.reader, self.node.placement
+        steps = (*node.member_steps, *node.steps)
+        calls = [Call(step.number, step.part, step.seed_index, step.on_error != "raise") for step in steps]
+        members, room = len(node.member_steps), max(int(TASK_BYTES * place.share), 1 << 20)
+        program = Program(calls[members:], calls[:members], place.limits, (reader.number, reader.readers), room)
+        executor, running = reader.runtime.executors.get(node, reader.plan), deque[_Running]()
+        meter, seconds = reader.runtime.meters[node.number], max(step.work.task_seconds for step in steps)
+        # A live source must not be asked for items before they are wanted.
+        gathers = any(step.work.gathers for step in steps) and (executor.size > 0 or not node.promises.live_source)
+        items = place.demand * place.parallel.prefetch if place.parallel else 0
+        least, error, ended, held = max(ceil(executor.size * place.share), 1), None, False, 0
+        while True:
+            added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
+            # Whole batches are large, and are work enough; single samples must cover a training step.
+            tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size
+            while not ended and (len(running) < least or ((len(running) < tasks or held < items) and held < most)):
+                if added >= 2 and running[0].task.outcome:
+                    break
+                chunk, error = stream.gather(self._size, gathers)
+                if chunk:
+                    size, nbytes = len(chunk.items), chunk.items.nbytes
+                    self._item_bytes = max(self._item_bytes, nbytes / size)
+                    running.append(_Running(executor.submit(program, chunk.items), program, chunk.after, size, nbytes))
+                    added, held = added + 1, held + size
+                ended = not chunk or error is not None
+                del chunk
+            if not running:
+                break
+            if running[0].task.outcome is None:
+                start = time.perf_counter()
+                executor.wait(running[0].task)
+                meter.blocked += time.perf_counter() - start
+            first = running.popleft()
+            outcome, held = first.task.take(), held - first.size
+            for rest in outcome.rests:  # The task ran out of room. What it left comes next.
+                origins = rest.origins if first.origins is None else first.origins[rest.origins]
+                part = first.program._replace(calls=first.program.calls[rest.call :])
+                task, size = executor.submit(part, rest.items), len(rest.items)
+                running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, origins))
+                held += size
+            if first.origins is not None:
+                outcome.origins = first.origins[
+                    slice(len(outcome.items)) if outcome.origins is None else outcome.origins
+                ]
+            self._resize(outcome, first, seconds, room)
+            yield first.after, first.size, outcome, self._account(outcome)
+            del outcome
+        if error is not None:
+            raise error
+
+    def _resize(self, outcome: Outcome, done: _Running, seconds: float, room: int) -> None:
+        """Size the next tasks by the time and the memory that this one's items took."""
+        count = max(done.size - sum(len(rest.items) for rest in outcome.rests), 1)
+        self._item_bytes = max(done.nbytes / done.size, outcome.items.nbytes / count, self._item_bytes / 2)
+        each = max(sum(report.seconds for report in outcome.reports) / count, 1e-9)
+        self._size = max(int(min(seconds / each, room / self._item_bytes, 2 * self._size, _MOST_ITEMS)), 1)
+
+    def _account(self, outcome: Outcome) -> BaseException | None:
+        """Count the work and apply `on_error`. Returns what must be raised after the items."""
+        steps = {(step.number, step.part): step for step in (*self.node.member_steps, *self.node.steps)}
+        for call, given, seconds, faults in outcome.reports:
+            step, meter = steps[call[:2]], self.reader.runtime.meters[call.number]
+            meter.add((given - len(faults)) * getattr(step.work, "counted", True), seconds)
+            errors = [
+                (fault.number, fault.explain(step.work, step.work.skippable and not call.skips)) for fault in faults
+            ]
+            try:
+                settle(errors, given, step.on_error, meter, step.part)
+            except Exception as error:
+                if call.skips:
+                    raise  # The items have gone on past this fault, so none of them may be delivered.
+                return error
+        return None
+
+
+def _after(after: After, origins: Numbers, taken: int) -> Position:
+    return after(int(origins[taken - 1]) + 1)
+
+
+def _after_part(after: After, origins: Numbers, ids: Seeds, given: int, taken: int) -> Position:
+    last = given + taken - 1
+    origin = int(origins[last])
+    if last + 1 == len(origins) or origins[last + 1] != origin:
+        return [after(origin + 1), 0]
+    return [after(origin), last + 1 - int(np.searchsorted(origins, origin)), _check(origins, ids, origin)]
+
+
+def _check(origins: Numbers, ids: Seeds, origin: int) -> str:
+    """The check of all that was made of one item."""
+    own = ids[origins == origin]
+    return as_check(Items(own, own, own).digest())

@@ -1,0 +1,87 @@
+"""Reads a `Listed` source: one lane of its catalog, read ahead if it is files."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+from functools import partial
+
+import numpy as np
+
+from shardline.engine.operators.base import Operator
+from shardline.engine.operators.counted import counted_lane
+from shardline.engine.operators.parts import Parts
+from shardline.engine.operators.reader import Reader
+from shardline.engine.operators.scanned import resampled_lane, scanned_lane
+from shardline.engine.planning.plan import Node
+from shardline.engine.planning.promises import POSITION
+from shardline.engine.running.chunks import Chunks, Position
+from shardline.engine.running.prefetch import ReadAhead
+from shardline.sources.errors import UsageError
+from shardline.stages.base.items import HOLE
+from shardline.stages.base.source import ResampleShards
+
+
+class Read(Operator):
+    """A position is the lane's. Reading ahead goes on to its end, and then into the next epoch or cycle."""
+
+    def __init__(self, node: Node, reader: Reader) -> None:
+        self._parts = Parts(node, reader)
+        super().__init__(node, reader, _lane(self._parts))
+        # A counted lane that skips has holes, which are left out here.
+        self._has_holes = self.countable and not node.promises.holds(POSITION)
+        if self._has_holes:
+            self.count, self.total, self.countable = None, None, False
+
+    def _key(self, reader: Reader) -> Hashable:
+        start = (reader.epoch, reader.path, reader.rotation % reader.readers, reader.span, reader.loader_seed)
+        return self.node.number, reader.layout, reader.number, reader.readers, len(reader.history.earlier), *start
+
+    def _start(self, reader: Reader) -> ReadAhead:
+        parts = Parts(self.node, reader)
+        return reader.runtime.prefetcher.start(_lane(parts).open().rest(), parts.item_bytes)
+
+    def chunks(self, at: Position) -> Chunks:
+        direct = self._parts.storage is None or self.reader.plan.dry
+        yield from super().chunks(at) if direct else self._read_ahead(at)
+        self.reader.runtime.reached.setdefault(self.node.number, "end")
+
+    def _read_ahead(self, at: Position) -> Chunks:
+        reader, parts, prefetcher = self.reader, self._parts, self.reader.runtime.prefetcher
+        ahead = None if at else prefetcher.claim(self._key(reader))
+        ahead = ahead or prefetcher.start(super().chunks(at), parts.item_bytes)
+        # What may never be delivered must not be counted as skipped, or be taken from a pipe. A worker's span of the
+        # next cycle is not known yet.
+        foreseeable = self.node.placement.on_error == "raise" and parts.catalog.resumable and not reader.span
+        following = reader.following if foreseeable else None
+        try:
+            while True:
+                start = time.perf_counter()
+                chunk = ahead.take()
+                parts.meter.blocked += time.perf_counter() - start
+                if following and ahead.finished:
+                    coming, following = following(reader), None
+                    prefetcher.park(self._key(coming), coming.epoch, coming.lane, partial(self._start, coming))
+                if chunk is None:
+                    return
+                if self._has_holes:
+                    chunk = chunk.keeping(np.flatnonzero([value is not HOLE for value in chunk.items.values]))
+                yield chunk
+                del chunk
+        finally:
+            ahead.close()
+
+
+def _lane(parts: Parts) -> Operator:
+    """The reader's samples, read by whichever thread asks for them."""
+    catalog, reader, source = parts.catalog, parts.reader, parts.node.stage
+    if reader.readers > 1 and not catalog.resumable:
+        raise UsageError(
+            f"{catalog.names[0]} can be read only once, so {reader.readers} readers cannot share it. Read it "
+            "without DataLoader workers, and with .split_by_rank(False) if each rank has its own."
+        )
+    if not source.find(ResampleShards):
+        return scanned_lane(parts) if catalog.counts is None else counted_lane(parts)
+    if catalog.counts is not None:
+        raise UsageError(f"{source!r} has no shards to resample. Use .shuffle_shards().repeat().")
+    return resampled_lane(parts)

@@ -1,0 +1,96 @@
+"""Which source each item of a mixture comes from. Pure arithmetic.
+
+Draws come in rounds. A round holds each source's due, carried over from round to round, in a random
+order. So shares hold over short stretches, and the draws before any round are known without making them.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.engine.ordering.dealing import ENDLESS
+from shardline.sources.hashing import Numbers, derive, permutation, spread, uniform
+
+Weights = NDArray[np.float64]
+Phases = Sequence[tuple[int, Weights]]
+"""(the draw at which they take effect, weights that sum to 1), in order, the first from draw 0."""
+
+
+def due(phases: Phases, draws: float) -> Weights:
+    """What each source is due after some draws."""
+    stops = [*(start for start, _ in phases[1:]), draws]
+    owed: Weights = sum(weights * max(min(stop, draws) - start, 0) for (start, weights), stop in zip(phases, stops))  # type: ignore[assignment]
+    return owed
+
+
+def first_exhausted(phases: Phases, totals: Numbers) -> float:
+    """After how many draws the first source is due all that it has."""
+    for (start, weights), (stop, _) in pairwise([*phases, (ENDLESS, phases[-1][1])]):
+        drawn = weights > 0
+        end = start + float(((totals - due(phases, start))[drawn] / weights[drawn]).min())
+        if end <= stop:
+            return end
+    return ENDLESS
+
+
+class DrawSchedule:
+    """One reader's draws, in rounds of about `size`. With `exact`, every round is exactly by the weights."""
+
+    def __init__(self, phases: Phases, size: int, seed: int, exact: bool) -> None:
+        self._phases, self._size, self._seed = phases, size, seed
+        sources = np.arange(len(phases[0][1]))
+        # A source that is due less than one draw gets it on some readers and not on others.
+        self._lead = np.full(len(sources), 0.5) if exact else uniform(spread(derive(seed, "lead"), sources))
+        self._first_rounds = [0]
+        for (start, _), (stop, _) in pairwise(phases):
+            self._first_rounds.append(self._first_rounds[-1] + -(-(stop - start) // size))
+
+    def start(self, round_: int) -> int:
+        """The draw at which a round begins, by the phases' count."""
+        phase = bisect_right(self._first_rounds, round_) - 1
+        return self._phases[phase][0] + (round_ - self._first_rounds[phase]) * self._size
+
+    def before(self, round_: int) -> Numbers:
+        """How often each source is drawn before a round."""
+        return np.floor(due(self._phases, self.start(round_)) + self._lead).astype(np.int64)
+
+    def draws(self, round_: int) -> Numbers:
+        """The sources of a round's draws, in order."""
+        counts = self.before(round_ + 1) - self.before(round_)
+        sources = np.repeat(np.arange(len(counts)), counts)
+        return sources[permutation(len(sources), derive(self._seed, round_))]
+
+    def allowed(self, round_: int, limits: Numbers) -> tuple[Numbers, Numbers]:
+        """A round's draws, and the places of those that come before their source's limit."""
+        draws, left = self.draws(round_), limits - self.before(round_)
+        keep = left[draws] > 0
+        for source in np.flatnonzero((left > 0) & (left < np.bincount(draws, minlength=len(left)))).tolist():
+            keep[np.flatnonzero(draws == source)[left[source] :]] = False
+        return draws, np.flatnonzero(keep)
+
+    def retired(self, round_: int) -> NDArray[np.bool_]:
+        """Which sources are never drawn from this round on."""
+        later = self._phases[bisect_right(self._first_rounds, round_) - 1 :]
+        return np.logical_and.reduce([weights == 0 for _, weights in later])  # type: ignore[no-any-return]
+
+    def locate(self, taken: int, limits: Numbers) -> tuple[int, int, Numbers]:
+        """After `taken` allowed draws: the round, the draws made in it, and how often each source was drawn."""
+
+        def given(round_: int) -> int:
+            return int(np.minimum(self.before(round_), limits).sum())
+
+        if not taken:
+            return 0, 0, np.zeros_like(limits)
+        beyond = 1
+        while given(beyond) < taken and beyond < ENDLESS // self._size:
+            beyond *= 2
+        round_ = bisect_right(range(beyond), taken - 1, key=given) - 1
+        draws, places = self.allowed(round_, limits)
+        places = places[: taken - given(round_)]
+        counts = np.minimum(self.before(round_), limits) + np.bincount(draws[places], minlength=len(limits))
+        return round_, int(places[-1]) + 1, counts

@@ -1,0 +1,50 @@
+"""What earlier layouts of this epoch delivered, so that a new layout gets exactly the rest.
+
+A state lists its epoch's layouts and how many steps each ran. Each is bound again without I/O, and its
+steps are traced back to the sources by `Operator.mark_delivered`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from shardline.engine.ordering.order import Order
+from shardline.engine.ordering.spans import complement, union
+
+_ORDERS_KEPT = 32
+
+
+class History:
+    """The records that one layout's operators leave, each under its key, and those of the layouts before it."""
+
+    def __init__(self, previous: History | None = None) -> None:
+        self.earlier: list[History] = [*previous.earlier, previous] if previous else []
+        self._records: dict[Hashable, list[Any]] = {}
+        self._orders: dict[Hashable, Order] = {}
+
+    def add(self, key: Hashable, record: Any) -> None:
+        """Keep one reader's record."""
+        self._records.setdefault(key, []).append(record)
+
+    def before(self, key: Hashable) -> list[list[Any]]:
+        """The readers' records from each earlier layout that has any, oldest first."""
+        return [history._records[key] for history in self.earlier if key in history._records]
+
+    def remaining(self, key: Hashable, whole: Callable[[], Order]) -> Order:
+        """What is left of a source's order. Its records are (order, delivered positions in it)."""
+        earlier = self.before(key)
+        key = (key, len(earlier))
+        # A cycle keeps the order that the first layout to plan it gave it. Stored states rest on that.
+        if planned := [history._orders[key] for history in self.earlier if key in history._orders]:
+            return planned[0]
+        if key not in self._orders:
+            # All lanes share one order, but an endless source must not keep one for every cycle.
+            if len(self._orders) >= _ORDERS_KEPT:
+                del self._orders[next(iter(self._orders))]
+            if earlier:
+                order: Order = earlier[-1][0][0]
+                self._orders[key] = order.select(complement(union(spans for _, spans in earlier[-1]), order.size))
+            else:
+                self._orders[key] = whole()
+        return self._orders[key]

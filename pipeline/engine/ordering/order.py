@@ -1,0 +1,138 @@
+"""Orders: lazy maps from a position in the epoch to a sample number.
+
+None of them holds a number per sample, so an epoch of a billion samples is planned at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardline.engine.ordering.spans import Spans, members, union
+from shardline.sources.hashing import Numbers, derive, permutation, spread
+
+# Up to here a permutation is drawn whole, since a Feistel network on a few bits is far from uniform.
+_DRAWN_WHOLE = 1 << 16
+_ROUNDS = 4
+
+
+class Order:
+    """A sequence of `size` numbers."""
+
+    size: int
+
+    def at(self, positions: Numbers) -> Numbers:
+        """The numbers at `positions`."""
+        raise NotImplementedError
+
+    def select(self, spans: Spans) -> Order:
+        """The sequence of the positions in `spans`, whose rows may come in any order."""
+        return Composed(self, Runs(spans))
+
+
+class Runs(Order):
+    """Stretches of successive numbers, one after another. Rows are never merged."""
+
+    def __init__(self, rows: Spans) -> None:
+        self.rows = rows[rows[:, 1] > rows[:, 0]]
+        self.bounds = np.concatenate([[0], np.cumsum(self.rows[:, 1] - self.rows[:, 0])]).astype(np.int64)
+        self.size = int(self.bounds[-1])
+
+    def at(self, positions: Numbers) -> Numbers:
+        row = np.searchsorted(self.bounds, positions, "right") - 1
+        numbers: Numbers = self.rows[row, 0] + (positions - self.bounds[row])
+        return numbers
+
+    def select(self, spans: Spans) -> Runs:
+        spans = spans[spans[:, 1] > spans[:, 0]]
+        first = np.searchsorted(self.bounds, spans[:, 0], "right") - 1
+        beyond = np.searchsorted(self.bounds, spans[:, 1], "left")
+        row = members(np.stack([first, beyond], axis=1))
+        asked = np.repeat(spans, beyond - first, axis=0)
+        start, stop = np.maximum(asked[:, 0], self.bounds[row]), np.minimum(asked[:, 1], self.bounds[row + 1])
+        return Runs(np.stack([start, stop], axis=1) + (self.rows[row, 0] - self.bounds[row])[:, None])
+
+    def image(self, spans: Spans) -> Spans:
+        """The set of numbers at the positions in `spans`."""
+        return union([self.select(spans).rows])
+
+    def permuted(self, seed: int) -> Runs:
+        """The same rows in a random order."""
+        return Runs(self.rows[permutation(len(self.rows), seed)])
+
+
+class Permutation(Order):
+    """A random permutation of `range(size)` in constant memory: a Feistel network with cycle walking."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self._table = permutation(size, seed) if size <= _DRAWN_WHOLE else None
+        self._keys = [derive(seed, number) for number in range(_ROUNDS)]
+
+    def at(self, positions: Numbers) -> Numbers:
+        if self._table is not None:
+            return self._table[positions]
+        numbers = self._scramble(positions)
+        while len(outside := np.flatnonzero(numbers >= self.size)):
+            numbers[outside] = self._scramble(numbers[outside])
+        return numbers
+
+    def _scramble(self, numbers: Numbers) -> Numbers:
+        # One half is a power of two and the other is not, so the domain barely exceeds `size`.
+        bits = self.size.bit_length() // 2
+        height = -(-self.size >> bits)
+        high, low = numbers >> bits, numbers & ((1 << bits) - 1)
+        for first, second in zip(self._keys[::2], self._keys[1::2]):
+            low ^= (spread(first, high) >> np.uint64(64 - bits)).view(np.int64)
+            high += ((spread(second, low) >> np.uint64(33)).view(np.int64) * height) >> 31
+            high -= (high >= height) * height
+        return (high << bits) | low
+
+
+class Blocks(Order):
+    """`range(size)` cut into blocks of `block` numbers, which are permuted. The last may be short."""
+
+    def __init__(self, size: int, block: int, seed: int) -> None:
+        self.size, self._block = size, block
+        self._whole = size // block
+        self._permutation = Permutation(self._whole, seed)
+        self._short_at = derive(seed, "short") % (self._whole + 1) * block
+
+    def at(self, positions: Numbers) -> Numbers:
+        if self._block == 1:
+            return self._permutation.at(positions)
+        short = self.size - self._whole * self._block
+        beyond = positions >= self._short_at + short
+        whole = beyond | (positions < self._short_at)
+        numbers = positions - self._short_at + self._whole * self._block
+        slot, inside = np.divmod((positions - beyond * short)[whole], self._block)
+        numbers[whole] = self._permutation.at(slot) * self._block + inside
+        return numbers
+
+
+class Composed(Order):
+    """The numbers of `outer` at the positions that `inner` lists."""
+
+    def __init__(self, outer: Order, inner: Order) -> None:
+        self.size, self._outer, self._inner = inner.size, outer, inner
+
+    def at(self, positions: Numbers) -> Numbers:
+        return self._outer.at(self._inner.at(positions))
+
+
+class Joined(Order):
+    """Several orders, one after another."""
+
+    def __init__(self, orders: Sequence[Order]) -> None:
+        self._orders = orders
+        self._bounds = np.cumsum([0, *(order.size for order in orders)])
+        self.size = int(self._bounds[-1])
+
+    def at(self, positions: Numbers) -> Numbers:
+        which = np.searchsorted(self._bounds, positions, "right") - 1
+        numbers = np.empty_like(positions)
+        for number in np.unique(which).tolist():
+            chosen = which == number
+            numbers[chosen] = self._orders[number].at(positions[chosen] - self._bounds[number])
+        return numbers

@@ -1,0 +1,127 @@
+"""A plan: a tree of nodes that says where each stage runs, with what it is fused, and from which seeds it draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from shardline.engine.planning.promises import Promises
+from shardline.sources.limits import Limits
+from shardline.stages.base.arguments import OnError
+from shardline.stages.base.stage import PipelineStage, SampleStage
+from shardline.stages.distill.augmenting import Augmenting
+from shardline.stages.parallel import Parallel
+from shardline.stages.ranks import Layout
+
+Pool = Literal["caller", "threads", "processes"]
+
+
+class Placement(NamedTuple):
+    """What the later stages, and the mixtures around it, decide for a stage.
+
+    Attributes:
+        order_index: How many earlier stages fix the order. It sets the seeds of this stage's order apart.
+        seed_index: How many earlier stages work on samples. It sets this stage's seeds for a sample apart.
+        in_lane: Whether the stage runs in each lane apart, and not on the rank's merged lanes.
+        parallel: The stage whose pool covers this one.
+        demand: How many items the later stages take for each one that they give.
+        share: The fraction of the look-ahead budget that it gets, as one of several lanes or mixed sources.
+        shuffled: Whether a mixture around it is shuffled.
+        teacher: The later stage that gives the samples their stored seeds.
+    """
+
+    seed: int
+    on_error: OnError
+    limits: Limits
+    order_index: int = 0
+    seed_index: int = 0
+    in_lane: bool = False
+    parallel: Parallel | None = None
+    demand: int = 1
+    share: float = 1.0
+    shuffled: bool = False
+    teacher: Augmenting | None = None
+
+
+class Step(NamedTuple):
+    """Per-sample work: `work`, which is part number `part` of the stage with this `number`."""
+
+    number: int
+    part: int
+    seed_index: int
+    on_error: OnError
+    work: SampleStage
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operator of a plan.
+
+    Attributes:
+        kind: Names the operator that runs it.
+        number: The stage's identity: its index in `Plan.stages`. A stage that is used twice has two.
+        path: Is added to the path from which this node's seeds, and those of its inputs, are derived.
+        steps: For the kind "samples": the fused work on each item.
+        member_steps: If the items are groups, the work that is first done on their members.
+        pool: Where those steps run.
+    """
+
+    kind: str
+    stage: Any
+    number: int
+    placement: Placement
+    promises: Promises
+    inputs: tuple[Node, ...] = ()
+    path: tuple[int, ...] = ()
+    steps: tuple[Step, ...] = ()
+    member_steps: tuple[Step, ...] = ()
+    pool: Pool = "caller"
+
+    def walk(self) -> Iterator[Node]:
+        """Every node that leads to this one, and then itself."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    @property
+    def numbers(self) -> slice:
+        """Those of the stages from its first source up to its own."""
+        return slice(next(self.walk()).number, self.number + 1)
+
+    @property
+    def divides_among_workers(self) -> bool:
+        """Whether it can give a DataLoader worker a span of its items. If not, the span is cut from all of them."""
+        return self.kind in ("read", "generate", "teacher", "lanes", "samples", "shuffle", "epoch", "device")
+
+    @property
+    def expands(self) -> bool:
+        """Whether one of its steps can make any number of items from one."""
+        return any(step.work.many for step in self.steps)
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether its steps give exactly one item for each."""
+        return not any(map(changes_count, (*self.member_steps, *self.steps)))
+
+
+def changes_count(step: Step) -> bool:
+    """Whether the step can drop or add items."""
+    return step.work.many or (step.on_error != "raise" and not getattr(step.work, "leaves_holes", False))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a pipeline runs on one layout. A `dry` plan gives where its samples lie, and reads none."""
+
+    root: Node
+    stages: list[PipelineStage]
+    layout: Layout
+    workers: int
+    warnings: list[str]
+    dry: bool
+
+    def numbers_in(self, *pools: Pool) -> set[int]:
+        """The stages that have work in these pools."""
+        nodes = [node for node in self.root.walk() if node.pool in pools]
+        return {step.number for node in nodes for step in (*node.member_steps, *node.steps)}

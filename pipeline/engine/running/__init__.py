@@ -1,0 +1,1 @@
+"""What a running pipeline needs: executors, read-ahead, errors and counts."""

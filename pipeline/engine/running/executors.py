@@ -1,0 +1,245 @@
+"""Where a program runs: in the caller, on threads, or in worker processes. All three keep one protocol."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from shardline.engine.planning.plan import Node, Plan
+from shardline.engine.running.program import SLICE, Outcome, Program, Runner
+from shardline.engine.running.watchdog import Watchdog, hang_seconds
+from shardline.sources.errors import UsageError, WorkerError
+from shardline.sources.threads import join
+from shardline.stages.base.buffers import BufferPool
+from shardline.stages.base.items import Items
+from shardline.stages.base.stage import PipelineStage
+from shardline.stages.parallel import Parallel
+from shardline.workers.launch import Workers
+from shardline.workers.wire import Portable, pack
+
+Job = Callable[[int], None]
+"""Work for a pool's thread, which passes its own number."""
+
+
+class Task:
+    """A program that was submitted. It has its `outcome` once it is done."""
+
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self.outcome = outcome
+
+    def take(self) -> Outcome:
+        """The outcome, which the task then lets go of."""
+        outcome, self.outcome = self.outcome, None
+        if outcome is None:
+            raise RuntimeError("The task is not done.")
+        return outcome
+
+
+class Executor:
+    """Runs programs on `size` workers. This one has none, and runs each at once in the caller."""
+
+    size = 0
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def submit(self, program: Program, items: Items) -> Task:
+        """Start a task."""
+        return Task(self._runner.run(program, items))
+
+    def wait(self, task: Task) -> None:
+        """Wait until the task is done. If the executor itself fails, that is raised for every task."""
+
+    def batches_ahead(self) -> int:
+        """How many whole batches must be under way to keep every worker busy."""
+        return 2 * self.size
+
+    def close(self) -> None:
+        """Drop the tasks, and end the workers."""
+
+
+class _Pool(Executor):
+    """`size` threads that take jobs in order."""
+
+    def __init__(self, size: int, prepare: Job) -> None:
+        self.size, self._jobs, self._changed = size, SimpleQueue[Job | None](), threading.Condition()
+        self.failure: BaseException | None = None
+        self._threads = [
+            threading.Thread(target=self._serve, args=(number, prepare), name="shardline-work", daemon=True)
+            for number in range(size)
+        ]
+
+    def start(self) -> None:
+        """Start the workers. Even if that is interrupted, `close` ends them."""
+        for thread in self._threads:
+            thread.start()
+
+    def wait(self, task: Task) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or task.outcome)
+            if self.failure:
+                raise self.failure
+
+    def close(self) -> None:
+        self._fail(WorkerError("The pipeline was closed while it was being read."))
+        with suppress(Empty):
+            while True:
+                self._jobs.get_nowait()
+        for _ in self._threads:
+            self._jobs.put(None)
+        join(self._threads, 5)  # One that is stuck in user code is left behind.
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self.failure = self.failure or error
+            self._changed.notify_all()
+
+    def _deliver(self, task: Task, outcome: Outcome) -> None:
+        with self._changed:
+            task.outcome = outcome
+            self._changed.notify_all()
+
+    def _serve(self, number: int, prepare: Job) -> None:
+        try:
+            prepare(number)
+            while job := self._jobs.get():
+                job(number)
+                del job
+        except BaseException as error:
+            self._fail(error)
+
+
+class Threads(_Pool):
+    """Runs tasks in this process. The members of one batch are spread over all the threads."""
+
+    def __init__(self, size: int, parallel: Parallel, runner: Runner) -> None:
+        super().__init__(size, parallel.initialise)
+        self._runner, self._slices = runner, 1
+
+    def batches_ahead(self) -> int:
+        return -(-2 * self.size // self._slices)
+
+    def submit(self, program: Program, items: Items) -> Task:
+        task, runner = Task(), self._runner
+        if not program.member_calls or len(items) > 1:
+            self._slices = 1
+            self._jobs.put(lambda _: self._deliver(task, runner.run(program, items)))
+            return task
+        (group,), buffers = items.values, runner.buffers(items)
+        step = min(max(len(group) // (2 * self.size), 4), SLICE)
+        starts, lock, slices = range(0, len(group), step), threading.Lock(), dict[int, Outcome]()
+        # The encoded samples are to be freed slice by slice, so only the jobs may refer to them.
+        items, self._slices = items.holding([None]), len(starts)
+
+        def work(start: int, members: Items, _: int) -> None:
+            outcome = runner.calls(program, program.member_calls, members, buffers[0], start)
+            with lock:
+                slices[start] = outcome
+                last = len(slices) == len(starts)
+            if last:
+                self._deliver(task, runner.finish(program, items, buffers, [[slices[at] for at in starts]]))
+
+        for start in starts:
+            self._jobs.put(partial(work, start, group[start : start + step]))
+        return task
+
+
+class Processes(_Pool):
+    """Runs each task in a worker process, behind a thread of this one."""
+
+    def __init__(self, parallel: Parallel, plan: Plan) -> None:
+        super().__init__(plan.workers, lambda number: None)
+        needed = plan.numbers_in("processes")
+        stages = [stage if number in needed else None for number, stage in enumerate(plan.stages)]
+        self._set_up, self._digest = partial(_set_up, stages, parallel, hang_seconds(plan.stages)), b""
+        self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
+
+    def _pickled(self) -> tuple[list[Any], bytes]:
+        try:
+            pieces, digest = pack(self._set_up), hashlib.sha1(usedforsecurity=False)
+        except Exception as error:
+            raise UsageError(
+                f"The stages before parallel() cannot be sent to worker processes: {error}. Open files, locks and "
+                'connections in parallel(init=...) instead, or pass mode="threads".'
+            ) from error
+        for piece in pieces:
+            digest.update(piece.raw() if hasattr(piece, "raw") else piece)
+        return pieces, digest.digest()
+
+    def start(self) -> None:
+        pieces, self._digest = self._pickled()
+        self._workers.start(self.size, pieces, imports=["torch"])  # Its generator is seeded for user code.
+        super().start()
+
+    def outdated(self) -> bool:
+        """Whether the user's functions, or the values that they use, differ from the workers' copy."""
+        return self.failure is not None or self._pickled()[1] != self._digest
+
+    def submit(self, program: Program, items: Items) -> Task:
+        self._jobs.put(partial(self._call, task := Task(), [(program, items)]))
+        return task
+
+    def _call(self, task: Task, request: list[Any], number: int) -> None:
+        try:
+            outcome: Outcome = self._workers.call(number, request)
+        except UsageError as error:
+            raise UsageError(f'{error} Try mode="threads".') from error.__cause__
+        for report in outcome.reports:
+            report.faults[:] = [fault._replace(error=fault.error.rebuilt()) for fault in report.faults]  # type: ignore[attr-defined]
+        self._deliver(task, outcome)
+
+    def close(self) -> None:
+        self._fail(WorkerError("The pipeline was closed while it was being read."))
+        self._workers.close()
+        super().close()
+
+
+def _set_up(
+    stages: Sequence[Any], parallel: Parallel, seconds: float, number: int, _: object
+) -> Callable[[Any], Outcome]:
+    """In a worker process: gives the function that runs its tasks."""
+    Watchdog(stages, seconds).start()
+    parallel.initialise(number)
+    runner = Runner(stages, BufferPool(), seeds_globals=True)
+
+    def run(request: tuple[Program, Items]) -> Outcome:
+        outcome = runner.run(*request)
+        for report in outcome.reports:
+            report.faults[:] = [fault._replace(error=Portable.of(fault.error)) for fault in report.faults]  # type: ignore[arg-type]
+        return outcome
+
+    return run
+
+
+class Executors:
+    """A pipeline's executors, each started when it is first needed."""
+
+    def __init__(self, stages: Sequence[PipelineStage]) -> None:
+        self._stages, self._buffers, self._pools = stages, BufferPool(), dict[str, _Pool]()
+
+    def get(self, node: Node, plan: Plan) -> Executor:
+        """The executor of a node."""
+        if (parallel := node.placement.parallel) is None:
+            return Executor(Runner(self._stages, self._buffers, seeds_globals=True))
+        if node.pool not in self._pools:
+            runner = Runner(self._stages, self._buffers, seeds_globals=False)
+            pool = Threads(plan.workers, parallel, runner) if node.pool == "threads" else Processes(parallel, plan)
+            self._pools[node.pool] = pool
+            pool.start()
+        return self._pools[node.pool]
+
+    def refresh(self) -> None:
+        """Before a pass: drop workers whose copy of the user's functions is out of date."""
+        if isinstance(pool := self._pools.get("processes"), Processes) and pool.outdated():
+            self._pools.pop("processes").close()
+
+    def close(self) -> None:
+        """End every thread and process."""
+        while self._pools:
+            self._pools.popitem()[1].close()
+        self._buffers.clear()

@@ -1,0 +1,194 @@
+"""Fused per-sample stages, and how they run on some items, in whichever thread or process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardline.engine.running.faults import Fault
+from shardline.engine.running.watchdog import Busy
+from shardline.sources.errors import is_fatal
+from shardline.sources.hashing import Numbers, spread
+from shardline.sources.limits import Limits
+from shardline.stages.base.buffers import BatchBuffers, BufferPool, Group, Work
+from shardline.stages.base.items import HOLE, Items, as_list
+from shardline.stages.base.randomness import Scope
+from shardline.stages.base.stage import parts
+from shardline.stages.base.values import fingerprints, size_of
+from shardline.stages.samples import Select
+
+TASK_BYTES = 16 << 20
+"""About the most that one chunk of new values holds. Lanes and mixed sources share it."""
+SLICE = 32
+"""The most samples of a batch that go through the stages together, so that they stay in the cache."""
+_QUICK_SECONDS = 30e-6  # Samples that take less are small, and many more fit.
+
+
+class Call(NamedTuple):
+    """A plan's `Step`, in the form that is sent to a worker."""
+
+    number: int
+    part: int
+    seed_index: int
+    skips: bool
+
+
+class Program(NamedTuple):
+    """`calls` run on each item. If the items are groups, `member_calls` run on their members first.
+
+    User code that has made `room` bytes stops there, and leaves the other items to another task.
+    """
+
+    calls: list[Call]
+    member_calls: list[Call]
+    limits: Limits
+    reader: tuple[int, int]
+    room: int
+
+
+class Report(NamedTuple):
+    """How one call went on some items."""
+
+    call: Call
+    given: int
+    seconds: float
+    faults: list[Fault]
+
+
+class Rest(NamedTuple):
+    """Items that have yet to go through the calls from number `call` on, and the input that each came from."""
+
+    call: int
+    items: Items
+    origins: Numbers
+
+
+@dataclass
+class Outcome:
+    """What came of some items. `origins` has each result's input, or is None if they match one to one."""
+
+    items: Items
+    origins: Numbers | None = None
+    reports: list[Report] = field(default_factory=list)
+    rests: list[Rest] = field(default_factory=list)
+
+
+class Runner:
+    """Runs programs. `stages` is indexed by `Call.number`."""
+
+    def __init__(self, stages: Sequence[Any], buffers: BufferPool, seeds_globals: bool) -> None:
+        self._stages, self._buffers, self._seeds_globals = stages, buffers, seeds_globals
+        self._parts, self._slice = cache(lambda number: parts(stages[number])), SLICE
+
+    def run(self, program: Program, items: Items) -> Outcome:
+        """Do all the work on `items`."""
+        if not program.member_calls:
+            return self.calls(program, program.calls, items)
+        buffers = self.buffers(items)
+        slices = [list(self._in_slices(program, group, own)) for group, own in zip(items.values, buffers)]
+        return self.finish(program, items, buffers, slices)
+
+    def _in_slices(self, program: Program, group: Items, buffers: BatchBuffers) -> Iterator[Outcome]:
+        start = 0
+        while start < len(group):
+            some, began = group[start : start + self._slice], time.perf_counter()
+            yield self.calls(program, program.member_calls, some, buffers, start)
+            start, quick = start + len(some), time.perf_counter() - began < len(some) * _QUICK_SECONDS
+            self._slice = 8 * SLICE if quick else SLICE
+
+    def buffers(self, items: Items) -> list[BatchBuffers]:
+        """The buffers of each group."""
+        return [BatchBuffers(self._buffers, len(group)) for group in items.values]
+
+    def finish(
+        self, program: Program, items: Items, buffers: list[BatchBuffers], slices: list[list[Outcome]]
+    ) -> Outcome:
+        """Run the calls on the groups, whose members have been through theirs in `slices`."""
+        reports, groups = list[Report](), {}
+        for number, (own, outcomes) in enumerate(zip(buffers, slices)):
+            reports += (latest := [report for outcome in outcomes for report in outcome.reports])
+            if any(report.faults and not report.call.skips for report in latest):
+                break
+            if members := Items.join([outcome.items for outcome in outcomes]):
+                groups[number] = Group(members, own)
+        kept = np.array(list(groups), np.int64)
+        outcome = self.calls(program, program.calls, items.pick(kept).holding(list(groups.values())))
+        outcome.reports[:0] = reports
+        if len(kept) < len(items):
+            outcome.origins = kept if outcome.origins is None else kept[outcome.origins]
+        return outcome
+
+    def calls(
+        self, program: Program, calls: Sequence[Call], items: Items, buffers: BatchBuffers | None = None, start: int = 0
+    ) -> Outcome:
+        """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
+        outcome = Outcome(items)
+        for index, call in enumerate(calls):
+            if not outcome.items:
+                break
+            items, stage, began = outcome.items, self._parts(call.number)[call.part], time.perf_counter()
+            work = Work(spread(items.seeds, call.seed_index), items.labels, program.limits, buffers, start)
+            values, faults = self._apply(program, call, stage, outcome, work)
+            if len(values) < len(items):
+                done, origins = len(values), np.arange(len(items)) if outcome.origins is None else outcome.origins
+                if not faults or (call.skips and not is_fatal(faults[-1].error)):
+                    outcome.rests.append(Rest(index, items[done:], origins[done:]))
+                outcome.items, outcome.origins = items[:done], origins[:done]
+            if stage.many or (faults and not (call.skips and getattr(stage, "leaves_holes", False))):  # type: ignore[attr-defined]
+                _rearrange(outcome, values, faults, stage)
+                buffers = None
+            else:
+                outcome.items = outcome.items.holding(values)
+            outcome.reports.append(Report(call, len(values), time.perf_counter() - began, faults))
+        return outcome
+
+    def _apply(
+        self, program: Program, call: Call, stage: Any, given: Outcome, work: Work
+    ) -> tuple[list[Any], list[Fault]]:
+        """The results, with `HOLE` for each fault, up to the first that is not skipped or until there is no room."""
+        values, origins, owner = as_list(given.items.values), given.origins, self._stages[call.number]
+        if not stage.runs_user_code:
+            try:
+                with Busy(owner, lambda: work.labels):
+                    return stage.apply_all(values, work), []
+            except Exception:
+                pass  # The loop below finds the sample.
+        results, faults, apply = list[Any](), [], stage.apply
+        # A batch is one piece of work, however large.
+        room, weighs = program.room, not program.member_calls and len(values) > 1
+        scope = Scope(self._seeds_globals and stage.runs_user_code, work.limits, program.reader)
+        with scope.entered(), Busy(owner, lambda: [scope.label]):
+            for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
+                if room < 0 and (origins is None or origins[len(results)] != origins[len(results) - 1]):
+                    break
+                scope.reseed(seed)
+                try:
+                    results.append(result := apply(value))
+                    room -= weighs and result is not value and size_of(result)
+                except Exception as error:
+                    faults.append(Fault(len(results), scope.label, error))
+                    results.append(HOLE)
+                    if not call.skips or is_fatal(error):
+                        break
+        return results, faults
+
+
+def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage: Any) -> None:
+    """Give `outcome` the results of a stage that did not make one of each."""
+    lists = results if stage.many else [[result] for result in results]
+    for fault in faults:
+        lists[fault.number] = []
+    counts = np.fromiter(map(len, lists), np.int64, len(lists))
+    origins = np.repeat(np.arange(len(lists)), counts)
+    items = outcome.items.pick(origins).holding([value for values in lists for value in values])
+    if stage.many and not isinstance(stage, Select):
+        repeats = np.arange(len(origins)) - (np.cumsum(counts) - counts)[origins]
+        ids = spread(spread(items.ids, counts[origins]), repeats)
+        items.own_ids = spread(ids, fingerprints(items.values, by_key=False)) if stage.runs_user_code else ids
+        items.seeds = np.where(repeats > 0, spread(items.seeds, -1 - repeats), items.seeds)
+    outcome.items, outcome.origins = items, origins if outcome.origins is None else outcome.origins[origins]

@@ -1,0 +1,128 @@
+"""What a pipeline holds in one process between passes: catalogs, read-ahead, executors and counts."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.engine.running.counters import METERED, STORED, Meter
+from shardline.engine.running.executors import Executors
+from shardline.engine.running.prefetch import Prefetcher
+from shardline.engine.running.watchdog import Watchdog, hang_seconds
+from shardline.sources.catalog import Catalog, Known
+from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.storage import Storage
+from shardline.sources.threads import join
+from shardline.stages.base.source import Files, Listed, ResampleShards
+from shardline.stages.base.stage import PipelineStage, walk
+from shardline.stages.subset import Selection, Subset
+
+
+class Runtime:
+    """The living side of a pipeline. It never crosses a process boundary.
+
+    Attributes:
+        stages: Every stage, by its number. `sources` has those that can be listed.
+        group: The process group of the ranks, if the user gave one.
+        known: For each source's number, the most that its catalog may use: what a loaded state knew.
+        reached: For a source's number, "end" once it was read to its end, or "anywhere" if its order can get there.
+        records: What each replay of a teacher has open.
+        waited: Seconds that the consumer spent waiting for items.
+        consumed: Seconds that the consumer spent on its own work between items.
+    """
+
+    def __init__(self, stages: Sequence[PipelineStage], group: Any) -> None:
+        self.stages, self.group, self.pid = walk(stages), group, os.getpid()
+        self.sources = {number: stage for number, stage in enumerate(self.stages) if isinstance(stage, Listed)}
+        self.known, self.reached, self.records = dict[int, Known](), dict[int, str](), dict[int, dict[int, Any]]()
+        self.meters = [Meter() for _ in self.stages]
+        self.waited = self.consumed = 0.0
+        self.watchdog = Watchdog(self.stages, hang_seconds(self.stages), self.meters)
+        self.prefetcher, self.executors = Prefetcher(), Executors(self.stages)
+        self._storages, self._catalogs, self._warned = dict[int, Storage](), dict[int, Catalog](), set[str]()
+        self._passes = 0
+
+    def storage(self, number: int) -> Storage | None:
+        """What a source reads through, if it is files. All of a pipeline's share one read-ahead budget."""
+        if number not in self._storages and isinstance(source := self.sources[number], Files):
+            self._storages[number] = Storage(
+                **source.storage_settings(), shared=next(iter(self._storages.values()), None)
+            )
+        return self._storages.get(number)
+
+    def catalog(self, number: int) -> Catalog:
+        """A source's catalog. It is listed once, so every epoch sees the same data."""
+        if number not in self._catalogs:
+            source = self.sources[number]
+            subsets = tuple(directive for directive in source.directives if isinstance(directive, Subset))
+            if (resampled := source.find(ResampleShards)) and subsets:
+                raise UsageError("Resampling reads whole shards, so it cannot keep to a subset. Use .repeat().")
+            catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
+            self._catalogs[number] = Selection(catalog, subsets) if subsets else catalog
+        return self._catalogs[number]
+
+    def limit_knowledge(self, known: dict[int, Known]) -> None:
+        """Plan with no more than `known` from now on."""
+        self.prefetcher.drop_parked()
+        self.known = known
+        for number, catalog in list(self._catalogs.items()):
+            if catalog.known != known.get(number):
+                self._catalogs.pop(number).close()
+
+    def warn_once(self, message: str) -> None:
+        """Warn, unless this pipeline already has."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+    def counts(self, in_worker: bool) -> NDArray[np.float64]:
+        """The counts so far, as the array that `counters` describes."""
+        counts = [0, 0, self.waited, self.consumed] if in_worker else [self.waited, self.consumed, 0, 0]
+        for number, meter in enumerate(self.meters):
+            counts += [getattr(meter, name) for name in METERED]
+            counts += [self._storages[number].counters[name] if number in self._storages else 0 for name in STORED]
+        return np.array(counts, float)
+
+    def begin_pass(self) -> None:
+        """Count a pass as running."""
+        self._passes += 1
+        self.watchdog.start()
+        if self._passes == 1:
+            self.executors.refresh()
+            self.prefetcher.begin_pass()
+
+    def end_pass(self, next_epoch: int | None) -> None:
+        """After a whole pass, keep the pools and what was read ahead for `next_epoch`; else nothing."""
+        self._passes -= 1
+        if self._passes or self.pid != os.getpid():
+            return
+        self.watchdog.stop()
+        if next_epoch is None:
+            self.close()
+        elif not self.prefetcher.drop_parked(unless_epoch=next_epoch):
+            self._stop_reading()
+
+    def close(self) -> None:
+        """End every thread, process and connection. The runtime can be used again."""
+        if self.pid == os.getpid():
+            self.watchdog.stop()
+            self.executors.close()
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        threads = self.prefetcher.close()
+        self._close_sources()
+        if threads:
+            join(threads, 2)  # A read of stdin may never return.
+            self._close_sources()  # A thread that was between two reads may have opened one more.
+
+    def _close_sources(self) -> None:
+        for catalog in self._catalogs.values():
+            catalog.close()
+        for storage in self._storages.values():
+            storage.close()

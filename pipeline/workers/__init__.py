@@ -1,0 +1,1 @@
+"""Worker processes, for `parallel` and for the tools."""

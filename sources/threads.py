@@ -1,0 +1,15 @@
+"""Waiting for threads."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable
+
+
+def join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    """Wait so long, in all, for the threads to end. Ctrl-C may have kept one from starting, and that is no error."""
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,149 @@
+"""The stage that a pipeline starts with, and the directives that say how it is to be read."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from shardline.sources.catalog import Catalog, Known
+from shardline.sources.errors import UsageError
+from shardline.sources.limits import Limits
+from shardline.sources.storage import Cache, Storage, Transport, Urls, redact
+from shardline.stages.base.arguments import OnError, check_count, check_on_error
+from shardline.stages.base.stage import PipelineStage
+
+HANG_SECONDS = 300.0
+
+
+class Directive(PipelineStage):
+    """A stage that directs the planner. Wherever it is written, it takes effect at the source."""
+
+
+Kind = TypeVar("Kind", bound=Directive)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShuffleShards(Directive):
+    """Shuffle the source's blocks by seed and epoch. See `Pipeline.shuffle_shards`."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResampleShards(Directive):
+    """Draw shards with replacement, for ever. See `Pipeline.resample_shards`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SplitByWorker(Directive):
+    """Divide a rank's share among its DataLoader workers. See `Pipeline.split_by_worker`."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Source(PipelineStage):
+    """A pipeline's first stage.
+
+    Attributes:
+        seed: Fixes every order and random number of the pipeline.
+        on_error: For the source, and the default for every later stage.
+        limits: For the source and the decoders.
+        hang_seconds: Work that stands still for so long is reported. None switches that off.
+    """
+
+    seed: int = 0
+    on_error: OnError = "raise"
+    limits: Limits = field(default=Limits())
+    hang_seconds: float | None = field(default=HANG_SECONDS, repr=False)
+
+    level = "lane"
+    # False for a source that must be read in order by one reader.
+    splittable: ClassVar[bool] = True
+    # False for a source whose items cannot be had a second time.
+    resumable: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, -(1 << 63))
+        check_on_error(self.on_error)
+        seconds = self.hang_seconds
+        if seconds is not None and (
+            isinstance(seconds, bool) or not (isinstance(seconds, (int, float)) and seconds > 0)
+        ):
+            raise UsageError(f"hang_seconds takes seconds above 0, or None for no reports, not {seconds!r}.")
+
+    def implied(self) -> tuple[Directive, ...]:
+        """The directives that the source has unless they are written out."""
+        return ()
+
+    def directed(self, directives: tuple[Directive, ...]) -> Source:
+        """The source with the pipeline's directives folded in."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Listed(Source):
+    """A source whose data can be listed as a `Catalog`, which the engine then divides, shuffles and reads."""
+
+    directives: tuple[Directive, ...] = field(default=(), init=False, repr=False)
+
+    def catalog(self, storage: Storage | None, known: Known | None) -> Catalog:
+        """List the data, using no more than `known`. Only `Files` get a storage."""
+        raise NotImplementedError
+
+    def directed(self, directives: tuple[Directive, ...]) -> Listed:
+        directed = copy.copy(self)
+        object.__setattr__(directed, "directives", directives)
+        return directed
+
+    def find(self, kind: type[Kind]) -> Kind | None:
+        """The directive of this kind, if there is one."""
+        return next((directive for directive in self.directives if isinstance(directive, kind)), None)
+
+    def shuffles(self, implied: bool = False) -> bool:
+        """Whether blocks are shuffled. `implied` decides if no directive does."""
+        directive = self.find(ShuffleShards)
+        return implied if directive is None else directive.enabled
+
+    def signature(self) -> str:
+        manner = "resampled" if self.find(ResampleShards) else "shuffled" if self.shuffles() else "in order"
+        return f"{type(self).__name__}, {manner}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Files(Listed):
+    """A source that reads `urls` through a `Storage`."""
+
+    urls: Urls = field(repr=False)
+    storage_options: Mapping[str, Any] | None = field(default=None, kw_only=True, repr=False)
+    cache: Cache | str | os.PathLike[str] | None = field(default=None, kw_only=True, repr=False)
+    transport: Transport | None = field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.urls, (str, os.PathLike)):
+            return
+        try:
+            urls = [os.fspath(url) for url in self.urls]
+        except TypeError:
+            raise UsageError(f"Expected a path, a URL or a list of them, not {type(self.urls).__name__}.") from None
+        # A set's order differs from process to process, and ranks must agree.
+        object.__setattr__(self, "urls", tuple(sorted(urls) if isinstance(self.urls, (set, frozenset)) else urls))
+
+    def storage_settings(self) -> dict[str, Any]:
+        """The arguments of the `Storage` that the source reads through."""
+        return {
+            "options": self.storage_options,
+            "cache": self.cache,
+            "transport": self.transport,
+            "limits": self.limits,
+        }
+
+    def __repr__(self) -> str:
+        urls = [self.urls] if isinstance(self.urls, (str, os.PathLike)) else list(self.urls)
+        shown = [repr(redact(os.fspath(url))) for url in urls[:1]] + [f"and {len(urls) - 1} more"] * (len(urls) > 1)
+        name, _, rest = super().__repr__().partition("(")
+        return f"{name}({' '.join(shown)}{'' if rest == ')' else ', '}{rest}"

@@ -1,1 +1,0 @@
-"""The protocol between stages and the engine."""

@@ -1,1 +1,0 @@
-"""Several pipelines as one."""

@@ -1,1 +1,0 @@
-"""The arithmetic of an epoch: pure functions, with no I/O."""

@@ -1,1 +1,0 @@
-"""From a catalog of parts to the samples of one lane."""

@@ -1,1 +1,0 @@
-"""Per-sample work: fused, seeded, and run in the caller or in a pool."""
