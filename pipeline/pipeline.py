@@ -55,7 +55,8 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def compose(self: Self, *stages: PipelineStage | Callable[[Iterator[Any]], Iterable[Any]]) -> Self:
         """Append stages, or functions from an iterator of items to another, such as generators.
 
-        A function runs in the caller's thread, and a resume replays the epoch through it.
+        A function runs in the caller's thread, and a resume replays the epoch through it. An
+        `sl.stages.WindowStage` needs no replay.
 
         >>> def pairs(items):
         ...     yield from zip(items, items)

@@ -7,9 +7,9 @@ from shardline.stages.buckets import BatchBy, Bucket
 from shardline.stages.decode import Decode
 from shardline.stages.device import ToDevice
 from shardline.stages.distill import MixPairs, Pair, RecordTeacher, ReplayTeacher
-from shardline.stages.epochs import Repeat, Slice, WithEpoch, WithLength
+from shardline.stages.epochs import EndTogether, Repeat, Slice, WithEpoch, WithLength
 from shardline.stages.frames import EpisodeWindows, SampleWindows
-from shardline.stages.inputs.mock import Mock
+from shardline.stages.inputs.indices import Mock
 from shardline.stages.inputs.shards import ListShards, ReadTar
 from shardline.stages.mixtures import Concat, Interleave, Mix
 from shardline.stages.parallel import Parallel
@@ -18,7 +18,6 @@ from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, R
 from shardline.stages.shuffle import Shuffle
 from shardline.stages.subset import Subset
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
-from shardline.stages.together import EndTogether
 
 __all__ = [
     "Batch",

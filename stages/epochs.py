@@ -1,10 +1,11 @@
-"""Stages that set where an epoch ends: slicing, repeating, and a declared length."""
+"""Stages that set where an epoch ends."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from shardline.stages.base.arguments import check_count
+from shardline.stages.base.arguments import check_choice, check_count
 from shardline.stages.base.stage import PipelineStage
 
 
@@ -68,3 +69,19 @@ class WithLength(PipelineStage):
 
     def signature(self) -> None:
         return None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EndTogether(PipelineStage):
+    """End every rank's epoch at the same step. See `Pipeline.end_together`."""
+
+    until: Literal["first", "last"] = "first"
+    timeout: float = 600.0
+
+    level = "rank"
+
+    def __post_init__(self) -> None:
+        check_choice("until", self.until, ("first", "last"))
+
+    def signature(self) -> str:
+        return f"EndTogether({self.until!r})"

@@ -175,5 +175,5 @@ def _not_portable(saved: State, ours: State, plan: Plan) -> str:
     return (
         f"{whose} {plan.root.promises.lost.get(RESHARD, 'It was saved with skipping on.')} As it is, each rank "
         "must load its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
-        '{f"data{rank}": pipeline}. With Lightning or Accelerate, wrap it in sl.trainers.AllRanks.'
+        '{f"data{rank}": pipeline}. If a trainer keeps only rank 0\'s, wrap it in sl.trainers.AllRanks.'
     )

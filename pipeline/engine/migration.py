@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shardline.engine.ordering.weights import note_name
+from shardline.engine.ordering.draws import note_name
 from shardline.engine.planning.plan import Node, Plan
 from shardline.sources.errors import ShardlineWarning, StateError
 from shardline.sources.hashing import digest

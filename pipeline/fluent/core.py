@@ -233,7 +233,8 @@ class CoreMethods(Chain):
     def with_epoch(self: Self, length: int) -> Self:
         """Make an epoch exactly `length` items on each rank, whatever its DataLoader workers.
 
-        A short source is cycled, a long one is cut, and an empty one gives nothing.
+        A short source is cycled and a long one is cut. One that is counted as empty gives nothing, and any other
+        that stays empty is an error.
         """
         return self.compose(stages.WithEpoch(length))
 
@@ -250,6 +251,7 @@ class CoreMethods(Chain):
             until: "first" ends when any rank runs out, and the others' last items go unseen. "last"
                 loses nothing: a rank that has run out repeats its last item. Every item then carries
                 a bool that says so, under "__pad__" in a dict, or else as the last element of a tuple.
+                The mask of `batched(pad=True)` marks all its rows too, and in a dict takes the bool's place.
             timeout: Seconds to wait for the other ranks.
         """
         return self.compose(stages.EndTogether(until, timeout))

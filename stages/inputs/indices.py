@@ -1,10 +1,12 @@
-"""Map-style datasets: a source of indices, and the stage that loads them."""
+"""Sources that are read by index: map-style datasets, with the stage that loads their samples, and the mock."""
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sized
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -107,6 +109,36 @@ class Weighted(_Range):
 
     def _indices(self, rows: Numbers) -> Numbers:
         return rows % len(self.sums)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mock(Listed):
+    """`length` copies of one sample. See `sl.mock`."""
+
+    sample: Any = field(repr=False)
+    length: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("The length", self.length, 0)
+
+    def catalog(self, storage: Any, known: Known | None) -> Catalog:
+        return _Copies(self.sample, int(self.length))
+
+
+class _Copies(_Range):
+    names = ("the mock",)
+
+    def __init__(self, sample: Any, length: int) -> None:
+        super().__init__(length, 1, {})
+        # A later stage may assign to a field. The fields themselves are shared, which is the point.
+        self._copy = partial(copy.copy, sample) if isinstance(sample, (dict, list)) else lambda: sample
+
+    def read(self, part: int, rows: Numbers) -> Reading:
+        return Reading(
+            Run([self._copy() for _ in range(len(keys))], keys, 0)
+            for keys in np.split(rows, range(256, len(rows), 256))
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

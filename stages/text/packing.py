@@ -1,19 +1,21 @@
-"""What both ways of packing share: checking documents, joining them, and shaping blocks."""
+"""Packing documents into blocks of one length: cut wherever a block ends, or fitted in whole."""
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, UsageError
-from shardline.sources.hashing import Numbers
-from shardline.stages.base.arguments import brief, check_count
+from shardline.sources.hashing import Numbers, permutation
+from shardline.stages.base.arguments import brief, check_choice, check_count
 from shardline.stages.base.buffers import Work
-from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage
+from shardline.stages.base.items import Items
+from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage, SampleStage, WindowStage
 from shardline.stages.text.fields import (
     BOUNDS,
     MASK,
@@ -172,3 +174,102 @@ def _boundaries(begins: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
     bounds[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = starts
     sizes = np.diff(rows * length + starts, append=count * length)
     return {POSITIONS: columns - np.repeat(starts, sizes).reshape(count, length), BOUNDS: bounds}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pack(Packing):
+    """Join documents and cut them into blocks of `length` tokens. See `Pipeline.pack`."""
+
+    last: Literal["pad", "drop"] = field(default="pad", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("last", self.last, ("pad", "drop"))
+
+    def signature(self) -> str:
+        return f"Pack({self.length}, bos={self.bos}, eos={self.eos}, last={self.last!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackWhole(Packing, WindowStage):
+    """Fit each `window` samples into blocks of `length` tokens, cutting none. See `Pipeline.pack`."""
+
+    window: int = field(default=4096, kw_only=True)
+
+    level = "either"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("window", self.window)
+
+    def signature(self) -> str:
+        return f"PackWhole({self.length}, bos={self.bos}, eos={self.eos}, window={self.window})"
+
+    def document(self, sample: Mapping[str, Any]) -> Document:
+        """The columns, followed by a dict of the sample's other fields."""
+        columns = super().document(sample)
+        size = len(columns[0]) + self.added
+        if size > self.length:
+            raise DataError(
+                f"it takes {size:,} tokens, and a block holds {self.length:,}. Use longer blocks, or shorten or "
+                "split such samples first"
+            )
+        if not size:
+            raise DataError("it has no token, so it would have no place in a block")
+        return (*columns, {name: value for name, value in sample.items() if name not in self.fills})
+
+    def parts(self) -> tuple[PipelineStage, ...]:
+        return *super().parts(), _Blocks(self)
+
+    def arrange(self, window: Items, seed: int) -> Items:
+        bins = best_fit(self.sizes(window.values), int(self.length))
+        # The fit opens its bins from the longest sample down, which would be a cycle in the training data.
+        return Items.grouping([window.pick(np.sort(bins[at])) for at in permutation(len(bins), seed).tolist()])
+
+
+class _Blocks(Part):
+    """Turns each bin into its block. That takes several times the memory, so it waits until the block is due."""
+
+    pooled = skippable = False
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        stage = self.owner
+        return [stage.blocks(stage.joined(g.values))[0] | {SAMPLES: [each[-1] for each in g.values]} for g in values]
+
+
+def best_fit(sizes: Numbers, capacity: int) -> list[list[int]]:
+    """The numbers of the items in each bin. From the largest down, each goes where it leaves the least room."""
+    bins: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []
+    order = np.argsort(-sizes, kind="stable")
+    for number, size in zip(order.tolist(), sizes[order].tolist()):
+        at = bisect_left(rooms, (size, 0))
+        if at < len(rooms):
+            room, chosen = rooms.pop(at)
+        else:
+            room, chosen = capacity, len(bins)
+            bins.append([])
+        bins[chosen].append(number)
+        if room > size:
+            insort(rooms, (room - size, chosen))
+    return bins
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Varlen(SampleStage):
+    """Join the cumulative lengths of a batch's blocks. See `Pipeline.varlen`."""
+
+    skippable = False
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        return [_joined(batch) for batch in values]
+
+
+def _joined(batch: Any) -> dict[str, Any]:
+    import torch
+
+    if not isinstance(batch, Mapping) or getattr(batch.get(BOUNDS), "ndim", 0) != 2:
+        raise UsageError("varlen needs batches of blocks. Put .pack(length, boundaries=True).batched(size) before it.")
+    sizes = np.diff(np.asarray(batch[BOUNDS])).ravel()
+    bounds = np.concatenate([[0], np.cumsum(sizes[sizes > 0])]).astype(np.int32)
+    return {**batch, BOUNDS: torch.from_numpy(bounds), "max_seqlen": int(sizes.max(initial=0))}

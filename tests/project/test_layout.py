@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -27,6 +28,44 @@ def test_imports_run_one_way(folder, allowed):
     names = [(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in imported(path)]
     assert any(name.startswith("shardline") for _, name in names)
     assert [entry for entry in names if entry[1].startswith("shardline") and not entry[1].startswith(allowed)] == []
+
+
+def modules():
+    packages = {"pipeline": "shardline", "stages": "shardline.stages", "sources": "shardline.sources"}
+    return {
+        ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__"): path
+        for folder, package in packages.items()
+        for path in [*(ROOT / folder).rglob("*.py"), *(ROOT / folder).rglob("_*.c")]
+    }
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for types, and those inside functions, count too."""
+    paths = modules()
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported(path)} - {module}
+        for module, path in paths.items()
+        if path.suffix == ".py"
+    }
+    assert "shardline.stages.base.stage" in graph["shardline.stages.shuffle"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_planning_and_ordering_know_nothing_of_a_running_pipeline():
+    names = {
+        name
+        for folder in ("planning", "ordering")
+        for path in (ROOT / "pipeline/engine" / folder).glob("*.py")
+        for name in imported(path)
+    }
+    inside = {name.split(".")[2] for name in names if name.startswith("shardline.engine.")}
+    assert inside == {"planning", "ordering"}
+
+
+def test_the_engine_knows_no_trainer():
+    names = {name for path in (ROOT / "pipeline/engine").rglob("*.py") for name in imported(path)}
+    foreign = ("shardline.adapters", "shardline.trainers", "lightning", "accelerate", "transformers", "ray")
+    assert names and [name for name in names if name.startswith(foreign)] == []
 
 
 def test_sources_and_stages_do_not_import_torch():

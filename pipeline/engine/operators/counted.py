@@ -13,8 +13,7 @@ from shardline.engine.operators.base import Operator, common_seed, history_key
 from shardline.engine.operators.lanes import in_turn
 from shardline.engine.operators.parts import INTERLEAVED, Parts
 from shardline.engine.ordering.epoch import lane_range, order_samples
-from shardline.engine.ordering.indices import Draws, Strided, Wrapped
-from shardline.engine.ordering.order import Blocks, Composed, Order, Runs
+from shardline.engine.ordering.order import Blocks, Composed, Draws, Order, Runs, Strided, Wrapped
 from shardline.engine.ordering.spans import Spans, span
 from shardline.engine.running.chunks import Chunk, Chunks, Position
 from shardline.sources.catalog import Run

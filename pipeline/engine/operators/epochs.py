@@ -14,7 +14,7 @@ from shardline.engine.ordering.spans import Spans, measure, span, union, within
 from shardline.engine.planning.plan import Node
 from shardline.engine.planning.promises import RESUME
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position
-from shardline.stages.inputs.mock import Mock
+from shardline.stages.inputs.indices import Mock
 
 
 class Cut(Operator):

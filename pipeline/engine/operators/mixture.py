@@ -14,9 +14,8 @@ import numpy as np
 from shardline.engine.operators.base import Input, Operator, Stream, common_seed, history_key, own_seed
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.dealing import ENDLESS
-from shardline.engine.ordering.draws import DrawSchedule
+from shardline.engine.ordering.draws import DrawSchedule, WeightChanges, phases_of, source_totals
 from shardline.engine.ordering.spans import Spans, measure, union
-from shardline.engine.ordering.weights import WeightChanges, phases_of, source_totals
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position
 from shardline.engine.running.program import TASK_BYTES

@@ -28,14 +28,13 @@ _POOL_BYTES = 256 << 20
 
 
 class _Running(NamedTuple):
-    """A task over `size` items of `nbytes`. If it goes on with an earlier one, `origins` has their numbers in that."""
+    """A task over `size` items of `nbytes`."""
 
     task: Task
     program: Program
     after: After
     size: int
     nbytes: int
-    origins: Numbers | None = None
 
 
 class Samples(Operator):
@@ -104,22 +103,18 @@ class Samples(Operator):
                 del chunk
             if not running:
                 break
-            if running[0].task.outcome is None:
-                start = time.perf_counter()
-                executor.wait(running[0].task)
-                meter.blocked += time.perf_counter() - start
-            first = running.popleft()
-            outcome, held = first.task.take(), held - first.size
+            first, start = running.popleft(), time.perf_counter()
+            outcome, held, first.task.outcome = executor.result(first.task), held - first.size, None
+            meter.blocked += (time.perf_counter() - start) * bool(executor.size)
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
-                origins = rest.origins if first.origins is None else first.origins[rest.origins]
-                part = first.program._replace(calls=first.program.calls[rest.call :])
-                task, size = executor.submit(part, rest.items), len(rest.items)
-                running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, origins))
+                part, size = (
+                    first.program._replace(calls=first.program.calls[rest.call :], origins=rest.origins),
+                    len(rest.items),
+                )
+                running.appendleft(
+                    _Running(executor.submit(part, rest.items), part, first.after, size, rest.items.nbytes)
+                )
                 held += size
-            if first.origins is not None:
-                outcome.origins = first.origins[
-                    slice(len(outcome.items)) if outcome.origins is None else outcome.origins
-                ]
             self._resize(outcome, first, seconds, room)
             yield first.after, first.size, outcome, self._account(outcome)
             del outcome

@@ -8,36 +8,44 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from shardline import stages
-from shardline.engine.planning import checks
+from shardline.engine.planning.assembly import check_plan
 from shardline.engine.planning.plan import Node, Placement, Plan, Pool, Step, changes_count
-from shardline.engine.planning.promises import (
-    EQUAL_STEPS,
-    LENGTH,
-    ONCE,
-    POSITION,
-    RESHARD,
-    RESUME,
-    SAME_BATCHES,
-    Loss,
-    Promises,
-    together,
-    waiver,
-)
+from shardline.engine.planning.promises import POSITION, after_node, after_step, of_source
 from shardline.sources.catalog import Known
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive
-from shardline.stages.base.source import Files, Listed, Source
+from shardline.stages.base.source import Files, Source
 from shardline.stages.base.stage import Fallible, PipelineStage, Reordering, SampleStage, WindowStage, parts, walk
 from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.inputs.gather import Gather
-from shardline.stages.inputs.generated import Generate, Produced
+from shardline.stages.inputs.generated import Generate, Iterate
 from shardline.stages.mixtures import Combination
 from shardline.stages.ranks import ExpectRanks, Layout
 
 # Beyond this many threads they would queue for the GIL: see the estimate in docs/benchmarks.md.
 MOST_THREADS = 16
 
-_AHEAD_OF_TIME = "Do it ahead of time, with .write_shards()"
+# The kind of node that runs a stage: that of the first class here that it belongs to.
+_KINDS = {
+    Generate: "generate",
+    Iterate: "iterate",
+    stages.Mix: "mix",
+    stages.Concat: "concat",
+    Combination: "interleave",
+    Source: "read",
+    stages.Batch: "batch",
+    stages.Pack: "pack",
+    stages.Slice: "slice",
+    stages.WithEpoch: "epoch",
+    stages.Repeat: "cycles",
+    stages.Pair: "pair",
+    Reordering: "shuffle",
+    WindowStage: "window",
+    stages.EpisodeWindows: "episodes",
+    stages.EndTogether: "together",
+    stages.ToDevice: "device",
+    PipelineStage: "generator",
+}
 
 
 class Listing(NamedTuple):
@@ -48,7 +56,7 @@ class Listing(NamedTuple):
 
 
 def make_plan(
-    pipeline: Sequence[PipelineStage],
+    pipeline: Sequence[Any],
     layout: Layout,
     listings: Mapping[int, Listing],
     *,
@@ -65,11 +73,8 @@ def make_plan(
         dry: Leave out the work that keeps the count.
     """
     planner, everything, source = _Planner(layout, listings, cores, earlier, dry), walk(pipeline), pipeline[0]
-    if not isinstance(source, Source):
-        raise UsageError(f"{source!r} is not a source.")
     root = planner.plan(pipeline, Placement(int(source.seed), source.on_error, source.limits))
-    warnings = checks.check_plan(root, everything)
-    return Plan(root, everything, layout, planner.workers, warnings, dry)
+    return Plan(root, everything, layout, planner.workers, check_plan(root, everything), dry)
 
 
 class _Planner:
@@ -101,8 +106,8 @@ class _Planner:
                 if isinstance(part, SampleStage):
                     node = self._fused(node, self._step(stage, number, index, place), place)
                 else:
-                    node = self._operator(node, part, number, place)
-        return replace(node, promises=node.promises.losing(loss, ONCE)) if (loss := waiver(stage)) else node
+                    node = self._node(part, number, place, node)
+        return node
 
     def _before(self, stage: PipelineStage, place: Placement) -> Placement:
         """What a stage decides for those before it."""
@@ -124,40 +129,10 @@ class _Planner:
         return place
 
     def _source(self, source: Any, number: int, place: Placement) -> Node:
-        listing, promises = self._listings.get(number, Listing()), Promises()
-        if self._earlier:
-            place = place._replace(on_error="raise")
-        uneven = Loss(source, "can give some ranks one item more", "Add .batched(n), with n above 1 or pad=True")
-        if isinstance(source, Produced):
-            kind, remedy = (
-                "generate" if isinstance(source, Generate) else "iterate",
-                "Use sl.dataset(...).flat_map(...)",
-            )
-            if source.count is None or source.live:
-                promises = promises.uncounted(Loss(source, "has no count", "Pass count=, unless it is live"))
-            promises = promises.losing(
-                Loss(source, "must be replayed", remedy), POSITION, RESHARD, SAME_BATCHES, RESUME
-            )
-        elif isinstance(source, Listed):
-            kind = "read"
-            if source.find(stages.ResampleShards):
-                loss = Loss(source, "draws shards with replacement", "Use .repeat() in place of resampling")
-                promises = Promises(endless=True).uncounted(loss).losing(loss, ONCE)
-            elif listing.known == "nothing":
-                remedy = "Index the shards (shardline index URLS), or pass counts="
-                remedy = remedy if isinstance(source, stages.ListShards) else "Convert it with .write_shards()"
-                promises = promises.uncounted(Loss(source, "has no counts", remedy))
-            elif place.on_error != "raise" and isinstance(source, Files) and not self._dry:
-                promises = promises.uncounted(_skipping(source))
-            if place.on_error != "raise" and isinstance(source, Files):
-                promises = promises.losing(_skipping(source), ONCE)
-        else:
-            raise UsageError(f"{source!r} is not a source.")
-        if not (source.resumable and listing.resumable):
-            promises = promises.live(source)
-        if self._layout.nodes > 1:
-            promises = promises.losing(Loss(source, "keeps nodes to their shards", "Leave out nodes="), SAME_BATCHES)
-        node = Node(kind, source, number, place, promises if promises.endless else promises.losing(uneven, EQUAL_STEPS))
+        place = place._replace(on_error="raise") if self._earlier else place
+        skips = place.on_error != "raise" and isinstance(source, Files) and not self._dry
+        promises = of_source(source, *self._listings.get(number, Listing()), skips, self._layout.nodes)
+        node = Node(_kind(source), source, number, place, promises)
         return replace(node, kind="teacher", stage=place.teacher, inputs=(node,)) if place.teacher else node
 
     def _combination(self, stage: Combination, place: Placement) -> Node:
@@ -180,12 +155,9 @@ class _Planner:
                 node = self._fused(node, self._step(stage, number, index, place), node.placement)
             node = replace(node, path=(place.order_index, index))
             if mix and (cycles := mix.cycles(index)) != 1:
-                promises = _cycled(node.promises, cycles)
-                node = Node("cycles", stages.Repeat(cycles), number, place, promises, (node,), node.path)
+                node = replace(self._node(stages.Repeat(cycles), number, place, node), path=node.path)
             branches[index] = node
-        inputs = [node.promises for node in branches]
-        promises = _mixed(mix, inputs) if mix else together(inputs)
-        return Node(type(stage).__name__.lower(), stage, number, place, promises, tuple(branches))
+        return self._node(stage, number, place, *branches)
 
     def _step(self, stage: Any, number: int, index: int, place: Placement) -> Step:
         work: Any = parts(stage)[index]
@@ -194,28 +166,21 @@ class _Planner:
 
     def _fused(self, upstream: Node, step: Step, place: Placement) -> Node:
         """`step` after `upstream`, in one node with it wherever that changes no position."""
-        promises = upstream.promises
-        if step.work.many:
-            remedy = "Use .subset() on an index" if isinstance(step.work, stages.Select) else _AHEAD_OF_TIME
-            promises = promises.uncounted(Loss(step.work, "drops or adds an unknown number of items", remedy))
-        elif changes_count(step):
-            promises = promises.uncounted(_skipping(step.work))
-        elif self._dry:
+        if self._dry and not changes_count(step):
             return upstream
-        if step.on_error != "raise":
-            promises = promises.losing(_skipping(step.work), ONCE)
+        promises = after_step(step.work, step.on_error != "raise", upstream.promises)
         place = place if step.work.pooled else place._replace(parallel=None)
         node = Node("samples", step.work, step.number, place, promises, (upstream,), steps=(step,))
+        samples = upstream.inputs[0] if upstream.kind == "batch" else upstream
         if getattr(step.work, "on_members", False):
             node = replace(node, steps=(), member_steps=(step,))
-        elif _same_pool(upstream, place) and not (upstream.expands and changes_count(step)):
-            node = replace(
-                node, inputs=upstream.inputs, steps=(*upstream.steps, step), member_steps=upstream.member_steps
-            )
-        elif upstream.kind == "batch" and _same_pool(samples := upstream.inputs[0], place):  # noqa: SIM102
+        elif samples.kind != "samples" or samples.placement.parallel is not place.parallel:
+            pass
+        elif samples is upstream and not (samples.expands and changes_count(step)):
+            node = replace(node, inputs=samples.inputs, steps=(*samples.steps, step), member_steps=samples.member_steps)
+        elif samples is not upstream and samples.keeps_count and not samples.member_steps:
             # Work that keeps the count can wait until the groups are formed, and then fills each batch in place.
-            if samples.keeps_count and not samples.member_steps:
-                node = replace(node, inputs=(replace(upstream, inputs=samples.inputs),), member_steps=samples.steps)
+            node = replace(node, inputs=(replace(upstream, inputs=samples.inputs),), member_steps=samples.steps)
         return replace(node, pool=self._pool(node))
 
     def _pool(self, node: Node) -> Pool:
@@ -226,81 +191,20 @@ class _Planner:
         in_python = any(step.work.runs_user_code or step.work.holds_gil for step in (*node.member_steps, *node.steps))
         return "processes" if in_python or self.workers > MOST_THREADS else "threads"
 
-    def _operator(self, upstream: Node, stage: Any, number: int, place: Placement) -> Node:
+    def _node(self, stage: Any, number: int, place: Placement, *inputs: Node) -> Node:
         """The node of a stage that does not work sample by sample."""
-        promises = upstream.promises
-        known = promises.holds(LENGTH)
-        if stage.signature() and any(node.kind == "batch" for node in upstream.walk()):
-            promises = promises.losing(Loss(stage, "works on a rank's batches", "Batch last"), SAME_BATCHES)
-        by_rank = Loss(stage, "counts each rank's items", "Leave it out, and count the steps in the loop")
-        match stage:
-            case ExpectRanks() if stage.world_size != self._layout.world_size and not self._earlier:
-                raise UsageError(
-                    f"global_batch_size was divided for a world size of {stage.world_size}, and now it is "
-                    f"{self._layout.world_size}. Call from_config after torch.distributed is initialised."
-                )
-            case stages.Parallel() | stages.WithLength() | ExpectRanks():
-                return upstream
-            case stages.ToDevice():
-                return upstream if self._dry else Node("device", stage, number, place, promises, (upstream,))
-            case stages.Batch():
-                kind = "batch"
-                if known and (stage.size > 1 or stage.pad or stage.drop_last):
-                    promises = promises.regaining(EQUAL_STEPS, endless=promises.endless)
-            case stages.Slice():
-                kind, promises = "slice", promises.losing(by_rank, SAME_BATCHES)
-                promises = promises._replace(endless=promises.endless and stage.stop is None)
-            case stages.WithEpoch():
-                kind = "epoch"
-                promises = promises.losing(by_rank, SAME_BATCHES).regaining(LENGTH, EQUAL_STEPS, endless=False)
-            case stages.Repeat():
-                kind, promises = "cycles", _cycled(promises, stage.epochs)
-            case stages.EndTogether():
-                kind, loss = "together", Loss(stage, "ends the epoch by a vote", "Leave it out of a countable pipeline")
-                promises = promises.uncounted(loss, stays_endless=False).regaining(EQUAL_STEPS, endless=False)
-            case Reordering():
-                kind = "pair" if isinstance(stage, stages.Pair) else "shuffle"
-            case WindowStage() | stages.Pack():
-                kind = "window" if isinstance(stage, WindowStage) else "pack"
-                promises = promises.uncounted(Loss(stage, "makes an unknown number of items", _AHEAD_OF_TIME))
-            case stages.EpisodeWindows() if promises.holds(POSITION) and stage.pad and stage.step == 1:
-                kind = "frames"
-            case stages.EpisodeWindows():
-                kind, loss = "episodes", Loss(stage, "deals whole episodes", "Use counts, pad=True and step=1")
-                promises = promises.uncounted(loss, stays_endless=False)
-            case _:
-                kind = "generator"
-                loss = Loss(
-                    stage, "works on the whole stream, and must be replayed", "Write it as an sl.stages.WindowStage"
-                )
-                promises = promises.uncounted(loss, stays_endless=False).losing(loss, RESUME)
-        return Node(kind, stage, number, place, promises, (upstream,))
+        if isinstance(stage, ExpectRanks) and stage.world_size != self._layout.world_size and not self._earlier:
+            raise UsageError(
+                f"global_batch_size was divided for a world size of {stage.world_size}, and now it is "
+                f"{self._layout.world_size}. Call from_config after torch.distributed is initialised."
+            )
+        kind = _kind(stage)
+        if isinstance(stage, (stages.Parallel, stages.WithLength, ExpectRanks)) or (self._dry and kind == "device"):
+            return inputs[0]
+        if kind == "episodes" and inputs[0].promises.holds(POSITION) and stage.pad and stage.step == 1:
+            kind = "frames"
+        return Node(kind, stage, number, place, after_node(kind, stage, *(node.promises for node in inputs)), inputs)
 
 
-def _same_pool(node: Node, place: Placement) -> bool:
-    return node.kind == "samples" and node.placement.parallel is place.parallel
-
-
-def _skipping(stage: Any) -> Loss:
-    return Loss(stage, "may skip samples", 'Find them with shardline verify, and leave on_error at "raise"')
-
-
-def _cycled(promises: Promises, cycles: int | None) -> Promises:
-    if cycles is None:
-        return promises.regaining(LENGTH, EQUAL_STEPS, endless=True)
-    return promises._replace(endless=promises.endless and cycles > 0)
-
-
-def _mixed(mix: stages.Mix, inputs: list[Promises]) -> Promises:
-    lost = {name: loss for each in reversed(inputs) for name, loss in each.lost.items()}
-    drawn = [each.endless for each, share in zip(inputs, mix.greatest_shares()) if share]
-    promises = Promises(lost, (all if mix.until == "first" else any)(drawn) and LENGTH not in lost)
-    if mix.exact:
-        promises = promises.losing(Loss(mix, "fills each rank's batches", "Leave out exact="), SAME_BATCHES)
-    if not mix.ends_predictably() and mix.until != "never":
-        return promises.uncounted(Loss(mix, "stops drawing from a source", "Keep every weight above 0"), False)
-    if promises.endless:
-        return promises.regaining(EQUAL_STEPS, endless=True)
-    if mix.until == "first" or mix.repeats:
-        return promises.losing(Loss(mix, "can give some ranks one item more", "Add .batched(n)"), EQUAL_STEPS)
-    return promises
+def _kind(stage: PipelineStage) -> str:
+    return next(kind for base, kind in _KINDS.items() if isinstance(stage, base))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardline import stages
+from shardline.sources.catalog import Known
+from shardline.stages.inputs.generated import Produced
 from shardline.stages.inputs.indices import Indices
 
 ONCE = "Every sample exactly once"
@@ -15,8 +17,12 @@ POSITION = "A position can be computed, for skip() and one state for all ranks"
 RESHARD = "The rest of an epoch can be dealt to another world size"
 SAME_BATCHES = "The same global batches on any world size that divides the lanes"
 RESUME = "A resume reads only what was open"
-_LIVE = "live"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
+
+_AHEAD_OF_TIME = "Do it ahead of time, with .write_shards()"
+_SKIPS = "may skip samples", 'Find them with shardline verify, and leave on_error at "raise"'
+_UNEVEN = "can give some ranks one item more", "Add .batched(n), with n above 1 or pad=True"
+_BY_RANK = "counts each rank's items", "Leave it out, and count the steps in the loop"
 
 
 class Loss(NamedTuple):
@@ -35,64 +41,117 @@ class Promises(NamedTuple):
 
     lost: Mapping[str, Loss] = {}
     endless: bool = False
+    batched: bool = False
+    live_source: Any = None
 
     def holds(self, promise: str) -> bool:
         """Whether nothing has cost this promise."""
         return promise not in self.lost
 
-    def losing(self, loss: Loss, *promises: str) -> Promises:
+    def losing(self, stage: Any, reason: str, remedy: str, *promises: str) -> Promises:
         """Without these promises."""
-        return self._replace(lost={**dict.fromkeys(promises, loss), **self.lost})
+        return self._replace(lost={**dict.fromkeys(promises, Loss(stage, reason, remedy)), **self.lost})
 
-    def live(self, source: Any) -> Promises:
-        """For a source that cannot be read again."""
-        loss = Loss(source, "cannot be read again, so it resumes only between epochs", "Save its items first")
-        return self._replace(lost={**self.lost, RESUME: loss, _LIVE: loss})
-
-    @property
-    def live_source(self) -> Any:
-        """A source that cannot be read again, or None."""
-        return self.lost[_LIVE].stage if _LIVE in self.lost else None
-
-    def regaining(self, *promises: str, endless: bool) -> Promises:
+    def regaining(self, *promises: str, **changes: Any) -> Promises:
         """With these promises again."""
-        return Promises({name: loss for name, loss in self.lost.items() if name not in promises}, endless)
+        return self._replace(lost={name: loss for name, loss in self.lost.items() if name not in promises}, **changes)
 
-    def uncounted(self, loss: Loss, stays_endless: bool = True) -> Promises:
+    def uncounted(self, stage: Any, reason: str, remedy: str, stays_endless: bool = True) -> Promises:
         """After a stage that drops or adds an unknown number of items."""
-        after = self.losing(loss, POSITION, RESHARD, SAME_BATCHES)
+        after = self.losing(stage, reason, remedy, POSITION, RESHARD, SAME_BATCHES)
         if self.endless and stays_endless:
             return after
-        cause = self.lost.get(LENGTH, loss)
-        uneven = cause._replace(remedy=f"{cause.remedy}. Or add .end_together() or .with_epoch(n)")
-        return after.regaining(EQUAL_STEPS, endless=False).losing(loss, LENGTH).losing(uneven, EQUAL_STEPS)
+        after = after.regaining(EQUAL_STEPS, endless=False).losing(stage, reason, remedy, LENGTH)
+        stage, reason, remedy = after.lost[LENGTH]
+        return after.losing(stage, reason, f"{remedy}. Or add .end_together() or .with_epoch(n)", EQUAL_STEPS)
 
 
-def together(inputs: Sequence[Promises]) -> Promises:
-    """What holds for all of several pipelines, read to their ends."""
-    joined = Promises({name: loss for each in reversed(inputs) for name, loss in each.lost.items()})
-    return joined.regaining(LENGTH, EQUAL_STEPS, endless=True) if any(each.endless for each in inputs) else joined
+def of_source(source: Any, known: Known, resumable: bool, skips: bool, nodes: int) -> Promises:
+    """What holds for a source, of which so much is `known`."""
+    promises = Promises()
+    if not (resumable and source.resumable):
+        reason = "cannot be read again, so it resumes only between epochs"
+        promises = Promises(live_source=source).losing(source, reason, "Save its items first", RESUME)
+    if isinstance(source, Produced):
+        if source.count is None or source.live:
+            promises = promises.uncounted(source, "has no count", "Pass count=, unless it is live")
+        lost = (POSITION, RESHARD, SAME_BATCHES, RESUME)
+        promises = promises.losing(source, "must be replayed", "Use sl.dataset(...).flat_map(...)", *lost)
+    elif source.find(stages.ResampleShards):
+        why = "draws shards with replacement", "Use .repeat() in place of resampling"
+        return promises._replace(endless=True).uncounted(source, *why).losing(source, *why, ONCE)
+    elif known == "nothing":
+        remedy = "Index the shards (shardline index URLS)" if isinstance(source, stages.ListShards) else _AHEAD_OF_TIME
+        promises = promises.uncounted(source, "has no counts", remedy)
+    elif isinstance(source, Indices) and (source.pad or source.drop_last or source.weights is not None):
+        promises = promises.losing(source, "drops or repeats samples", "Leave out drop_last, pad and weights", ONCE)
+    if skips:
+        promises = promises.uncounted(source, *_SKIPS).losing(source, *_SKIPS, ONCE)
+    if nodes > 1:
+        promises = promises.losing(source, "keeps each node to its shards", "Leave out nodes=", SAME_BATCHES)
+    even = isinstance(source, Indices) and (source.pad or source.drop_last)
+    return promises if even else promises.losing(source, *_UNEVEN, EQUAL_STEPS)
 
 
-def waiver(stage: Any) -> Loss | None:
-    """The loss of `ONCE`, if it is the stage's job to drop or repeat samples."""
-    match stage:
-        case stages.Slice() | stages.WithEpoch():
-            reason, remedy = "cuts the data at a fixed number of items", "Leave it out"
-        case stages.Repeat() if stage.epochs != 1:
-            reason, remedy = "gives each sample once in every cycle", "Leave it out"
-        case stages.Batch(drop_last=True) | Indices(drop_last=True) | stages.Pack(last="drop"):
-            reason, remedy = "leaves the last samples out", "Keep or pad the last batch or block"
-        case stages.Bucket(drop_short=True) | stages.BatchBy(drop_short=True):
-            reason, remedy = "leaves short batches out", "Leave out drop_short"
-        case Indices() if stage.pad or stage.weights is not None:
-            reason, remedy = "repeats samples", "Leave out its pad= or weights="
-        case stages.Mix() if stage.until != "last" or set(stage.repeats or [1]) != {1}:
-            reason, remedy = "cuts or repeats its sources", 'Pass until="last", and no repeats'
-        case stages.Mix() if not (stage.ends_predictably() and all(stage.greatest_shares())):
-            reason, remedy = "stops drawing from a source", "Keep every weight above 0"
-        case stages.EndTogether(until="first"):
-            reason, remedy = "leaves the longer ranks' last items out", 'Pass "last"'
-        case _:
-            return None
-    return Loss(stage, reason, remedy)
+def after_step(work: Any, skips: bool, promises: Promises) -> Promises:
+    """What holds after some per-sample work."""
+    if work.many:
+        remedy = "Use .subset() on an index" if isinstance(work, stages.Select) else _AHEAD_OF_TIME
+        promises = promises.uncounted(work, "drops or adds an unknown number of items", remedy)
+    return promises.uncounted(work, *_SKIPS).losing(work, *_SKIPS, ONCE) if skips else promises
+
+
+def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
+    """What holds after a node of any other kind."""
+    lost = {name: loss for each in reversed(inputs) for name, loss in each.lost.items()}
+    live = next((each.live_source for each in inputs if each.live_source), None)
+    promises = Promises(lost, any(each.endless for each in inputs), any(each.batched for each in inputs), live)
+    if promises.batched and kind != "device":
+        promises = promises.losing(stage, "works on a rank's batches", "Batch last", SAME_BATCHES)
+    if kind in ("slice", "epoch") or (kind == "batch" and stage.drop_last) or getattr(stage, "drop_short", 0) is True:
+        promises = promises.losing(stage, "leaves samples out", "Do without that", ONCE)
+    match kind:
+        case "batch" if promises.holds(LENGTH) and (stage.size > 1 or stage.pad or stage.drop_last):
+            return promises.regaining(EQUAL_STEPS, batched=True)
+        case "batch":
+            return promises._replace(batched=True)
+        case "slice":
+            promises = promises.losing(stage, *_BY_RANK, SAME_BATCHES)
+            return promises._replace(endless=promises.endless and stage.stop is None)
+        case "epoch":
+            return promises.losing(stage, *_BY_RANK, SAME_BATCHES).regaining(LENGTH, EQUAL_STEPS, endless=False)
+        case "cycles" if stage.epochs != 1:
+            promises = promises.losing(stage, "gives each sample once in every cycle", "Do without that", ONCE)
+            if stage.epochs is None:
+                return promises.regaining(LENGTH, EQUAL_STEPS, endless=True)
+            return promises._replace(endless=promises.endless and stage.epochs > 0)
+        case "together":
+            if stage.until == "first":
+                promises = promises.losing(stage, "leaves the longer ranks' last items out", 'Pass "last"', ONCE)
+            return promises.uncounted(stage, "ends the epoch by a vote", "Leave it out", False).regaining(EQUAL_STEPS)
+        case "window" | "pack":
+            if kind == "pack" and stage.last == "drop":
+                promises = promises.losing(stage, "leaves the last tokens out", 'Pass last="pad"', ONCE)
+            return promises.uncounted(stage, "makes an unknown number of items", _AHEAD_OF_TIME)
+        case "episodes":
+            return promises.uncounted(stage, "deals whole episodes", "Use counts, pad=True and step=1", False)
+        case "generator":
+            why = "works on the whole stream, and must be replayed", "Write it as an sl.stages.WindowStage"
+            return promises.uncounted(stage, *why, False).losing(stage, *why, RESUME)
+        case "mix":
+            drawn = [each.endless for each, share in zip(inputs, stage.greatest_shares()) if share]
+            endless = (all if stage.until == "first" else any)(drawn) and promises.holds(LENGTH)
+            return _mixed(stage, promises._replace(endless=endless), len(drawn) == len(inputs))
+    return promises.regaining(LENGTH, EQUAL_STEPS) if promises.endless else promises
+
+
+def _mixed(mix: stages.Mix, promises: Promises, draws_all: bool) -> Promises:
+    if mix.until != "last" or set(mix.repeats or [1]) != {1} or not (draws_all and mix.ends_predictably()):
+        promises = promises.losing(mix, "cuts or repeats its sources", 'Pass until="last", and no weight of 0', ONCE)
+    if mix.exact:
+        promises = promises.losing(mix, "fills each rank's batches", "Leave out exact=", SAME_BATCHES)
+    if not mix.ends_predictably() and mix.until != "never":
+        return promises.uncounted(mix, "stops drawing from a source", "Keep every weight above 0", False)
+    if promises.endless:
+        return promises.regaining(EQUAL_STEPS)
+    return promises.losing(mix, *_UNEVEN, EQUAL_STEPS) if mix.until == "first" or mix.repeats else promises

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from shardline.engine.planning.plan import Node, Plan
 from shardline.engine.running.program import SLICE, Outcome, Program, Runner
@@ -32,13 +32,6 @@ class Task:
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
 
-    def take(self) -> Outcome:
-        """The outcome, which the task then lets go of."""
-        outcome, self.outcome = self.outcome, None
-        if outcome is None:
-            raise RuntimeError("The task is not done.")
-        return outcome
-
 
 class Executor:
     """Runs programs on `size` workers. This one has none, and runs each at once in the caller."""
@@ -52,8 +45,9 @@ class Executor:
         """Start a task."""
         return Task(self._runner.run(program, items))
 
-    def wait(self, task: Task) -> None:
-        """Wait until the task is done. If the executor itself fails, that is raised for every task."""
+    def result(self, task: Task) -> Outcome:
+        """Wait for the task's outcome. If the executor itself fails, that is raised for every task."""
+        return cast(Outcome, task.outcome)
 
     def batches_ahead(self) -> int:
         """How many whole batches must be under way to keep every worker busy."""
@@ -79,11 +73,12 @@ class _Pool(Executor):
         for thread in self._threads:
             thread.start()
 
-    def wait(self, task: Task) -> None:
+    def result(self, task: Task) -> Outcome:
         with self._changed:
             self._changed.wait_for(lambda: self.failure or task.outcome)
             if self.failure:
                 raise self.failure
+        return super().result(task)
 
     def close(self) -> None:
         self._fail(WorkerError("The pipeline was closed while it was being read."))
@@ -137,7 +132,7 @@ class Threads(_Pool):
         items, self._slices = items.holding([None]), len(starts)
 
         def work(start: int, members: Items, _: int) -> None:
-            outcome = runner.calls(program, program.member_calls, members, buffers[0], start)
+            outcome = runner.calls(program, program.member_calls, members, None, buffers[0], start)
             with lock:
                 slices[start] = outcome
                 last = len(slices) == len(starts)

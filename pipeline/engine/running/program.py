@@ -41,7 +41,8 @@ class Call(NamedTuple):
 class Program(NamedTuple):
     """`calls` run on each item. If the items are groups, `member_calls` run on their members first.
 
-    User code that has made `room` bytes stops there, and leaves the other items to another task.
+    User code that has made `room` bytes stops there, and leaves the other items to another task. That task has
+    their `origins`: for each, the number of the first task's item that it came from.
     """
 
     calls: list[Call]
@@ -49,6 +50,7 @@ class Program(NamedTuple):
     limits: Limits
     reader: tuple[int, int]
     room: int
+    origins: Numbers | None = None
 
 
 class Report(NamedTuple):
@@ -88,16 +90,20 @@ class Runner:
     def run(self, program: Program, items: Items) -> Outcome:
         """Do all the work on `items`."""
         if not program.member_calls:
-            return self.calls(program, program.calls, items)
-        buffers = self.buffers(items)
-        slices = [list(self._in_slices(program, group, own)) for group, own in zip(items.values, buffers)]
+            return self.calls(program, program.calls, items, program.origins)
+        buffers, slices, room = self.buffers(items), list[list[Outcome]](), program.room
+        for group, own in zip(items.values, buffers):
+            room -= sum(outcome.items.nbytes for outcome in slices[-1]) if slices else 0
+            if room < 0:
+                break
+            slices.append(list(self._in_slices(program, group, own)))
         return self.finish(program, items, buffers, slices)
 
     def _in_slices(self, program: Program, group: Items, buffers: BatchBuffers) -> Iterator[Outcome]:
         start = 0
         while start < len(group):
             some, began = group[start : start + self._slice], time.perf_counter()
-            yield self.calls(program, program.member_calls, some, buffers, start)
+            yield self.calls(program, program.member_calls, some, None, buffers, start)
             start, quick = start + len(some), time.perf_counter() - began < len(some) * _QUICK_SECONDS
             self._slice = 8 * SLICE if quick else SLICE
 
@@ -116,18 +122,23 @@ class Runner:
                 break
             if members := Items.join([outcome.items for outcome in outcomes]):
                 groups[number] = Group(members, own)
-        kept = np.array(list(groups), np.int64)
-        outcome = self.calls(program, program.calls, items.pick(kept).holding(list(groups.values())))
+        kept, origins = np.array(list(groups), np.int64), _origins(items, program.origins)
+        outcome = self.calls(program, program.calls, items.pick(kept).holding(list(groups.values())), origins[kept])
         outcome.reports[:0] = reports
-        if len(kept) < len(items):
-            outcome.origins = kept if outcome.origins is None else kept[outcome.origins]
+        outcome.rests += [Rest(0, items[len(slices) :], origins[len(slices) :])] * (len(slices) < len(items))
         return outcome
 
     def calls(
-        self, program: Program, calls: Sequence[Call], items: Items, buffers: BatchBuffers | None = None, start: int = 0
+        self,
+        program: Program,
+        calls: Sequence[Call],
+        items: Items,
+        origins: Numbers | None,
+        buffers: BatchBuffers | None = None,
+        start: int = 0,
     ) -> Outcome:
         """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
-        outcome = Outcome(items)
+        outcome = Outcome(items, origins)
         for index, call in enumerate(calls):
             if not outcome.items:
                 break
@@ -135,7 +146,7 @@ class Runner:
             work = Work(spread(items.seeds, call.seed_index), items.labels, program.limits, buffers, start)
             values, faults = self._apply(program, call, stage, outcome, work)
             if len(values) < len(items):
-                done, origins = len(values), np.arange(len(items)) if outcome.origins is None else outcome.origins
+                done, origins = len(values), _origins(items, outcome.origins)
                 if not faults or (call.skips and not is_fatal(faults[-1].error)):
                     outcome.rests.append(Rest(index, items[done:], origins[done:]))
                 outcome.items, outcome.origins = items[:done], origins[:done]
@@ -176,6 +187,10 @@ class Runner:
                     if not call.skips or is_fatal(error):
                         break
         return results, faults
+
+
+def _origins(items: Items, origins: Numbers | None) -> Numbers:
+    return np.arange(len(items)) if origins is None else origins
 
 
 def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage: Any) -> None:
