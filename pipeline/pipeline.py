@@ -97,7 +97,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         progress.compare_with_other_ranks(state)
         operator = progress.driver.bind(state)
         if operator.length is None:
-            why = "It is endless." if operator.count else operator.node.promises.lost.get(LENGTH)
+            why = "It is endless." if operator.count else operator.node.promises.why_not(LENGTH)
             raise TypeError(
                 f"This pipeline has no length. {why} Or set one after batching, with .with_epoch(n) or .with_length(n)."
             )
@@ -132,9 +132,14 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         """
         return hooks.state(self._progress).to_json()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot."""
-        hooks.load(self._progress, State.from_json(state_dict))
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot.
+
+        With `strict=False`, what the pass reads again is not compared with what it was. If a filter, a tokenizer or a
+        generator has changed, samples that were then in a window may be lost or repeated.
+        """
+        saved = State.from_json(state_dict)
+        hooks.load(self._progress, saved if strict else saved.unchecked())
 
     def skip(self, steps: int) -> None:
         """Make the next pass start `steps` later than it would, without reading or decoding them."""
@@ -143,7 +148,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         start = progress.next_start(progress.driver)
         operator = progress.driver.bind(start)
         if not operator.countable:
-            raise UsageError(f"Only a countable pipeline can skip steps. {operator.node.promises.lost.get(POSITION)}")
+            raise UsageError(f"Only a countable pipeline can skip steps. {operator.node.promises.why_not(POSITION)}")
         steps = start.steps + int(steps)
         progress.load(replace(start, steps=steps, position=steps, countable=True))
 
@@ -168,7 +173,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         operator = driver.bind(replace(state, rank=state.rank if rank is None else rank), dry=True)
         if not operator.countable:
             raise UsageError(
-                f"Only a countable pipeline knows its keys ahead. {operator.node.promises.lost.get(POSITION)}"
+                f"Only a countable pipeline knows its keys ahead. {operator.node.promises.why_not(POSITION)}"
             )
         if step // workers >= (operator.count or 0):
             raise UsageError(f"The epoch has no step {step}.")
@@ -196,11 +201,14 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         >>> sl.shards("data/train-0000.tar").select(bool).batched(8).explain()
         World size 1, lanes 1.
         ...
-          no   The length is known
-               Select(bool) drops or adds an unknown number of items. Use .subset() on an index.
+          no   The length is known [1]
+        ...
+        [1] Select(bool) drops or adds an unknown number of items. Use .subset() on an index.
         ...
         """
-        print(explain(self._progress.driver.plan(list(self._progress.assembly.ranks.find()[1]))), file=file)
+        driver = self._progress.driver
+        operator = driver.bind(driver.fresh(self.epoch))
+        print(explain(operator.reader.plan, driver.assembly.ranks, operator.total), file=file)
 
     def stats(self) -> Stats:
         """What each stage has done so far, in this process and its workers. Print it to see the bottleneck.

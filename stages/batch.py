@@ -39,7 +39,7 @@ class Collating(Fallible, Composite):
 class Collate(Part):
     """Turns each group into its owner's batch."""
 
-    counted, skippable = True, False
+    role, counted, skippable = "collate", True, False
 
     @property
     def runs_user_code(self) -> bool:

@@ -64,7 +64,7 @@ class Sorting(Collating, WindowStage):
 class _Keyed(Part):
     """Turns each sample into (its key, the sample)."""
 
-    pooled, leaves_holes = False, True
+    role, pooled, leaves_holes = "find each key", False, True
 
     @property
     def runs_user_code(self) -> bool:
@@ -145,7 +145,7 @@ class BatchBy(Sorting):
 class _DecodeMembers(Part):
     """Decodes the members of a batch with that batch's decoders."""
 
-    on_members = True
+    role, on_members = "decode", True
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         return [(None, sample) for sample in values[0][0].apply_all([sample for _, sample in values], work)]

@@ -61,7 +61,7 @@ class Combination(Source, Composite):
 class _Tag(Part):
     name: str | int
 
-    pooled = skippable = False
+    role, pooled, skippable = "tag", False, False
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         if any(isinstance(value, Mapping) and self.owner.tag in value for value in values):

@@ -164,6 +164,8 @@ class Compose(PipelineStage):
 
     def __post_init__(self) -> None:
         check_function("compose", self.function)
+        if isinstance(self.function, type) and issubclass(self.function, PipelineStage):
+            raise UsageError(f"compose takes a stage, not its class. Write {self.function.__name__}().")
 
     def run(self, items: Iterator[Any]) -> Iterable[Any]:
         return self.function(items)

@@ -147,11 +147,20 @@ class Driver:
     def _check_uncountable(self, saved: State, ours: State, operator: Operator) -> None:
         if operator.countable:
             raise StateError("The state was saved with skipping on. Keep that on_error until this epoch ends.")
-        stages = [stage for stage in self.runtime.stages if stage.signature()]
+        if saved.countable_parts not in ("", operator.reader.plan.countable_parts()):
+            raise StateError(
+                "on_error has changed since the state was saved, and with it what can be counted. Keep the old one "
+                "until this epoch ends, or skip only in stages that follow a filter."
+            )
+        nodes = (node for outer in operator.node.walk() if outer.kind in ("cycles", "epoch") for node in outer.walk())
+        cycled, stages = [node.stage for node in nodes], [stage for stage in self.runtime.stages if stage.signature()]
         settings = zip([stage for stage in stages if stage.setting() is not None], saved.settings)
         for stage, setting in settings:
             # What came after it was counted in the old batches, and would be replayed in the new.
-            free = isinstance(stage, Mix) or (stage is stages[-1] and operator.length is None)
+            free = stage is stages[-1] and operator.length is None
+            if isinstance(stage, Mix):  # Positions in later cycles rest on each being as long as the first.
+                drawn = [list(map(bool, mix.greatest_shares())) for mix in (stage, stage.with_setting(setting))]
+                free = stage not in cycled or (stage.until != "first" and drawn[0] == drawn[1])
             if setting != stage.setting() and not free:
                 raise StateError(
                     f"The state was saved with {stage.with_setting(setting)!r}, and here is {stage!r}. This pipeline "
@@ -173,7 +182,7 @@ def _not_portable(saved: State, ours: State, plan: Plan) -> str:
     if saved.countable:
         return f"{whose} That rank had one step fewer than others. Load rank 0's state on every rank."
     return (
-        f"{whose} {plan.root.promises.lost.get(RESHARD, 'It was saved with skipping on.')} As it is, each rank "
+        f"{whose} {plan.root.promises.why_not(RESHARD) or 'It was saved with skipping on.'} As it is, each rank "
         "must load its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
         '{f"data{rank}": pipeline}. If a trainer keeps only rank 0\'s, wrap it in sl.trainers.AllRanks.'
     )

@@ -14,7 +14,7 @@ from shardline.sources.hashing import digest
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """A state of version 1 in today's form. Its positions have no checks, so it is taken on trust."""
-    return {("loader_seed" if name == "salt" else name): value for name, value in saved.items()}
+    return {"countable_parts": "", "loader_seed": saved.get("salt"), **saved}
 
 
 def notes_by_stage(notes: list[Any], settings: list[Any], plan: Plan) -> list[Any]:
@@ -26,7 +26,7 @@ def notes_by_stage(notes: list[Any], settings: list[Any], plan: Plan) -> list[An
         for name, entries in ((name, entries) for name, entries in notes if name.startswith(old)):
             own = [entry for entry in entries if all(ours in (None, its) for ours, its in zip(path, entry[0][0]))]
             renamed.pop(name, None)
-            renamed[note_name(node.number, int(name.removeprefix(old)))] = own
+            renamed[note_name(plan.mixture_index(node), int(name.removeprefix(old)))] = own
             if own != entries and node.stage.setting() != setting_of[node.number]:
                 raise StateError(
                     f"The state does not say how far {node.stage!r} had drawn, so its weights cannot change now. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -44,6 +45,7 @@ class Pass:
         self.start, self.passed, self.taken, self.running = start, start.steps, 0, True
         self.after: After | None = None
         self.operator: Operator | None = None
+        self.countable_parts = ""
 
     def state(self) -> State:
         """What the consumer has received."""
@@ -58,6 +60,7 @@ class Pass:
             position=steps if operator.countable else self.after(self.taken),
             countable=operator.countable,
             portable=operator.countable and alike and not self.start.loader_seed,
+            countable_parts="" if operator.countable else self.countable_parts,
             notes=[] if operator.countable else [list(note) for note in operator.reader.notes.items()],
         )
 
@@ -172,7 +175,7 @@ class Progress:
         if current is None:
             self.mailbox.workers_ran = False
             current = Pass(self.next_start(driver))
-        start, runtime, whole = current.start, driver.runtime, False
+        start, runtime, whole, exiting = current.start, driver.runtime, False, sys.is_finalizing
         self._latest = current
         self._running.append(current)
         try:
@@ -181,6 +184,7 @@ class Progress:
             # Downloading the next epoch's start is a waste if there is none, so it waits until a second has begun.
             ahead = (self._whole_passes or _shuffles_local_files(runtime)) and not in_worker and not start.history
             operator = current.operator = driver.bind(start, reads_on=bool(ahead))
+            current.countable_parts = operator.reader.plan.countable_parts()
             _warn(operator)
             skips = sum(meter.skips for meter in runtime.meters)
             yield from self._deliver(current, operator, None if in_worker else self._last_step(operator))
@@ -191,7 +195,8 @@ class Progress:
             whole = whole or current.passed + current.taken == (current.operator and current.operator.count)
             current.running, self._whole_passes = False, (self._whole_passes + 1) * whole
             self._leave(current)
-            runtime.end_pass(start.epoch + 1 if whole else None)
+            if not exiting():  # By then the runtime is closed, and the modules that it uses may be gone.
+                runtime.end_pass(start.epoch + 1 if whole else None)
             if in_worker:
                 self._post_counts()
         if not in_worker and self._latest is current:
@@ -214,11 +219,11 @@ class Progress:
             position = current.passed = min(position or 0, operator.count or 0)
         # Threads do not survive a fork, and sockets and files would be shared with the parent.
         forkable = not operator.reader.plan.workers and not any(isinstance(stage, Files) for stage in runtime.stages)
-        stream = operator.open(position)
+        stream, getpid = operator.open(position), os.getpid  # At exit, `os` may be gone before the pass is.
         try:
             asked = posted = time.perf_counter()
             while True:
-                if not forkable and runtime.pid != os.getpid():
+                if not forkable and runtime.pid != getpid():
                     raise UsageError(
                         "This pass began in another process, and its threads and connections were not forked with it. "
                         "Call iter() here. To go on from the same position, first load the parent's state_dict()."
@@ -246,7 +251,7 @@ class Progress:
                     posted = asked
                     self._post_counts()
         finally:
-            if forkable or runtime.pid == os.getpid():
+            if forkable or runtime.pid == getpid():
                 stream.close()
             else:
                 _inherited.append(stream)
@@ -288,17 +293,21 @@ def _shuffles_local_files(runtime: Runtime) -> bool:
 
 def _warn(operator: Operator) -> None:
     """Give the plan's warnings, and one if the ranks may take different steps."""
-    reader, uneven = operator.reader, operator.node.promises.lost.get(EQUAL_STEPS)
+    reader, uneven = operator.reader, operator.node.promises.why_not(EQUAL_STEPS)
     for message in reader.plan.warnings:
         reader.runtime.warn_once(message)
     if (ranks := reader.layout.world_size) == 1 or reader.worker or operator.count == ENDLESS:
         return
     if operator.total is None and uneven:
-        reader.runtime.warn_once(f"The {ranks} ranks may end this epoch at different steps, which hangs DDP: {uneven}")
+        reader.runtime.warn_once(
+            f"The {ranks} ranks may end this epoch at different steps, which hangs DDP: {uneven} Or add "
+            ".end_together(), or fix the steps with .with_epoch(n)."
+        )
     elif (operator.total or 0) % ranks:
         reader.runtime.warn_once(
             f"The epoch's {operator.total} items do not divide among {ranks} ranks, so some take one step more, "
-            "which hangs DDP. Use .batched(n) with n above 1, or with drop_last=True or pad=True."
+            "which hangs DDP. Batch with drop_last=True or pad=True. "
+            "With a sample for each rank, any size above 1 will do."
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from shardline.engine.migration import upgraded
@@ -27,6 +27,7 @@ class State:
         steps: Items delivered under the present layout.
         position: The last operator's position: `steps` again if it is countable, and None at the start.
         portable: Whether the position holds for every rank.
+        countable_parts: Which inner positions are numbers, if the whole is not.
         layout: [world size, lanes, nodes].
         worker: [the DataLoader worker, how many there are].
         loader_seed: What DataLoader workers shuffled by, if they never heard of an epoch.
@@ -49,6 +50,7 @@ class State:
     position: Any = None
     countable: bool = False
     portable: bool = True
+    countable_parts: str = ""
     history: list[Any] = field(default_factory=list)
     notes: list[Any] = field(default_factory=list)
 
@@ -56,6 +58,10 @@ class State:
     def begun(self) -> bool:
         """Whether anything of the epoch has been delivered."""
         return bool(self.position or self.history)
+
+    def unchecked(self) -> State:
+        """The state without the checks in its position."""
+        return replace(self, position=_unchecked(self.position))
 
     def to_json(self) -> dict[str, Any]:
         """A fresh dict, which shares nothing with this state."""
@@ -73,7 +79,7 @@ class State:
             raise StateError(f"The state has version {saved['version']!r}, and this is {VERSION}. Upgrade shardline.")
         values = {}
         for entry in fields(State):
-            kind = {"int": int, "bool": bool, "Any": object}.get(str(entry.type), list)
+            kind = {"int": int, "bool": bool, "str": str, "Any": object}.get(str(entry.type), list)
             if entry.name not in saved or not isinstance(saved[entry.name], kind):
                 raise StateError(f"The state is damaged: its {entry.name!r} is missing or of the wrong type.")
             values[entry.name] = saved[entry.name]
@@ -84,6 +90,12 @@ class State:
         ):
             raise StateError("The state is damaged: its parts do not fit together. Use skip() to move a position.")
         return state
+
+
+def _unchecked(position: Any) -> Any:
+    if not isinstance(position, list):
+        return position
+    return [_unchecked(part) for part in position if not (isinstance(part, str) and part.startswith("#"))]
 
 
 def describe_sources(runtime: Runtime) -> list[list[str]]:

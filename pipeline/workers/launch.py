@@ -107,7 +107,7 @@ class Workers:
             # On seeing its connection close, it ends and reaps the workers. Until it has forked them, it is deaf.
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.5 * self._forked)
-            if self._process.returncode is None:
+            if self._process.returncode != 0:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()

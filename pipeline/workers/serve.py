@@ -46,8 +46,10 @@ def main(ends: list[int], imports: list[str]) -> NoReturn:
 
 def _supervise(lifeline: Connection, workers: dict[int, int], parent: int) -> None:
     """Return when the caller is gone or a worker has died."""
+    closing = select.poll()
+    closing.register(lifeline.socket, select.POLLIN)
     # A forked child of the caller may keep the lifeline open, so the parent is watched too.
-    while os.getppid() == parent and not select.select([lifeline.socket], [], [], 0.05)[0]:
+    while os.getppid() == parent and not closing.poll(50):
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid in workers:
             code = os.waitstatus_to_exitcode(status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -99,6 +100,8 @@ class SampleStage(Fallible):
 
     # If true, `apply` returns a list of any length.
     many: ClassVar[bool] = False
+    # If false, user code finds the global generators as they are, which saves seeding them.
+    seeded: ClassVar[bool] = True
     # False where `on_error` does not apply, because a failure would lose a whole batch.
     skippable: ClassVar[bool] = True
     # False for a stage that always runs in the caller, and so is not sent to worker processes.
@@ -165,9 +168,18 @@ class WindowStage(PipelineStage):
         outputs = self.run(list(given))
         if not isinstance(outputs, Iterable) or isinstance(outputs, (dict, str, bytes)):
             raise UsageError(f"{self!r} must return or yield a window's items, not one {type(outputs).__name__}.")
-        values, label_of = list(outputs), dict(zip(map(id, given), labels))
-        seeds, ids = spread(seed, np.arange(len(values))), spread(window.digest(), fingerprints(values))
-        return Items(values, seeds, [label_of.get(id(value)) for value in values], ids)
+        values, number_of, uses = (
+            list(outputs),
+            {id(value): n for n, value in enumerate(given)},
+            Counter(map(id, given)),
+        )
+        # An item that is passed on is known by its number in the window, so an earlier `map` may change.
+        made = iter(fingerprints([value for value in values if uses[id(value)] != 1]))
+        marks = [number_of[id(value)] if uses[id(value)] == 1 else next(made) for value in values]
+        labels = [labels[number_of[id(value)]] if id(value) in number_of else None for value in values]
+        return Items(
+            values, spread(seed, np.arange(len(values))), labels, spread(window.digest(), np.array(marks, int))
+        )
 
     def signature(self) -> str:
         return f"{type(self).__name__}(window={self.window})"
@@ -198,6 +210,8 @@ class Part(SampleStage):
 
     owner: Any
 
+    # What it does, for `explain`.
+    role: ClassVar[str]
     # Whether the items that it gives are those that the owner is counted for.
     counted: ClassVar[bool] = False
     # If true, a skipped item stays as a `HOLE`, so that windows begin and end where they would have.
@@ -207,6 +221,11 @@ class Part(SampleStage):
 
     def __repr__(self) -> str:
         return repr(self.owner)
+
+
+def is_part(stage: PipelineStage, that: str) -> bool:
+    """Whether this is a `Part` with that trait. A user's stage may have an attribute of the same name."""
+    return isinstance(stage, Part) and getattr(stage, that)
 
 
 def parts(stage: PipelineStage) -> tuple[PipelineStage, ...]:

@@ -1,16 +1,15 @@
-"""What can be told of any value by a quick look: roughly its size, and a fingerprint."""
+"""What can be told of any value by a quick look: roughly its size, and a fingerprint. Neither ever raises."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections import UserDict
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 from zlib import crc32
 
 import numpy as np
-
-from shardline.sources.hashing import Seeds
 
 _DEEPEST, _WIDEST, _SAMPLED, _ENDS = 5, 32, 4, 64
 _OBJECT_BYTES = 64
@@ -23,53 +22,68 @@ def size_of(value: Any, depth: int = _DEEPEST) -> int:
         return len(value) + _OBJECT_BYTES
     if kind is int or kind is float or not depth:
         return _OBJECT_BYTES
-    if isinstance(value, (list, tuple, dict)):
-        if isinstance(value, dict) or len(value) <= _SAMPLED or (kind is not list and len(value) <= _WIDEST):
-            some = list(islice(value.values() if isinstance(value, dict) else value, _WIDEST))
+    try:
+        if not isinstance(value, (list, tuple, dict)):
+            if hasattr(kind, "nbytes"):
+                return int(value.nbytes)
+            return 4 * int(value.width * value.height) if hasattr(kind, "getpixel") else size_of(vars(value), depth - 1)
+        if isinstance(value, dict) or len(value) <= (_SAMPLED if kind is list else _WIDEST):
+            some = list(islice(dict.values(value) if isinstance(value, dict) else value, _WIDEST))
         else:
             some = [*value[: -1 : len(value) // (_SAMPLED - 1)], value[-1]]
         return _OBJECT_BYTES + sum([size_of(each, depth - 1) for each in some]) * len(value) // max(len(some), 1)
-    try:
-        if hasattr(kind, "nbytes"):
-            return int(value.nbytes)
-        return 4 * int(value.width * value.height) if hasattr(kind, "getpixel") else size_of(vars(value), depth - 1)
     except Exception:  # It has no attributes, or is a sparse tensor or the like.
         return _OBJECT_BYTES
 
 
-def fingerprints(values: Sequence[Any], by_key: bool = True) -> Seeds:
-    """A number for each value, by which a resume tells whether user code still gives what it gave.
+def key_in(value: Any) -> str | None:
+    """A sample's `__key__`, if it has one."""
+    key = dict.get(value, "__key__") if isinstance(value, dict) else None
+    return key if isinstance(key, str) else None
 
-    With `by_key`, a sample's `__key__` is enough. Otherwise its first whole numbers, strings and bytes count.
-    Pixels and floats count only where there is nothing else, since an augmentation may change at a resume.
+
+def fingerprints(values: Sequence[Any]) -> list[int]:
+    """That of each value's key, if the keys tell the values apart, and otherwise that of its content."""
+    keys = list(map(key_in, values))
+    return list(map(fingerprint, keys if None not in keys and len(set(keys)) == len(keys) else values))
+
+
+def fingerprint(value: Any) -> int:
+    """A hash by which a resume tells whether user code still gives what it gave.
+
+    The first whole numbers, strings and bytes count. Pixels and floats count only where there is nothing else, since
+    an augmentation may change at a resume.
     """
-    return np.fromiter((_fingerprint(value, by_key) for value in values), np.uint64, len(values))
-
-
-def _fingerprint(value: Any, by_key: bool) -> int:
-    if by_key and isinstance(value, dict) and "__key__" in value:
-        value = value["__key__"]
     exact, inexact = list[bytes](), list[Any]()
-    for leaf in islice(_leaves(value, _DEEPEST), _WIDEST):
-        if isinstance(leaf, str):
-            exact.append(f"{len(leaf)} {leaf[:_ENDS]}{leaf[-_ENDS:]}".encode("utf-8", "surrogatepass"))
-        elif isinstance(leaf, bytes):
-            exact.append(b"%d %b%b" % (len(leaf), leaf[:_ENDS], leaf[-_ENDS:]))
-        elif isinstance(leaf, (int, np.integer)):
-            exact.append(b"%x" % int(leaf))
-        elif getattr(type(leaf), "ndim", None) and leaf.ndim <= 1 and "int" in str(getattr(leaf, "dtype", "")):
-            exact.append(_some_elements(leaf))
-        else:
-            inexact.append(leaf)
-    return crc32(b"|".join(exact or map(_some_elements, inexact)))
+    try:
+        for leaf in [value] if type(value) is str else islice(_leaves(value, _DEEPEST), _WIDEST):
+            if isinstance(leaf, (str, bytes)):
+                exact.append(ascii((len(leaf), leaf[:_ENDS], leaf[-_ENDS:])).encode())
+            elif isinstance(leaf, (int, np.integer)):
+                exact.append(b"%x" % int(leaf))
+            elif "int" in (kind := str(getattr(leaf, "dtype", ""))) and (leaf.ndim <= 1 or "int8" not in kind):
+                exact.append(_some_elements(leaf, _WIDEST))
+            elif isinstance(leaf, float) or "float" in kind or "int" in kind:
+                inexact.append(leaf)
+        return crc32(b"|".join(exact or [_some_elements(leaf, _SAMPLED) for leaf in inexact]))
+    except Exception:
+        return 0
 
 
 def _leaves(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, Mapping):
+    kind = type(value)
+    if isinstance(value, os.PathLike):
+        value = os.path.basename(value)
+    elif isinstance(value, UserDict):
+        value = value.data
+    elif hasattr(kind, "__dataclass_fields__"):
+        value = {name: getattr(value, name, None) for name in kind.__dataclass_fields__}
+    elif not isinstance(value, (dict, list, tuple, str, bytes, int)) and not hasattr(kind, "dtype"):
+        value = {name: each for name, each in getattr(value, "__dict__", {}).items() if name[:1] != "_"} or value
+    if isinstance(value, dict):
         # Where a sample was read from may change, and so may the order of its fields.
-        value = [value[name] for name in sorted(islice(value, _WIDEST * 8), key=str) if name != "__url__"]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        names = sorted(islice(dict.keys(value), _WIDEST * 8), key=str)
+        value = [dict.get(value, name) for name in names if name != "__url__"]
     if not isinstance(value, (list, tuple)):
         yield value
     elif depth:
@@ -78,11 +92,8 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
             yield from _leaves(each, depth - 1)
 
 
-def _some_elements(leaf: Any) -> bytes:
-    """The size and some elements of a float, an array or a tensor. Nothing can be said of any other object."""
-    try:
-        flat = np.array([leaf]) if isinstance(leaf, float) else leaf.reshape(-1)
-        some = flat[:: len(flat) // _WIDEST + 1].tolist()
-        return repr((len(flat), [each for each in some if isinstance(each, (int, float, complex, str))])).encode()
-    except Exception:
-        return b""
+def _some_elements(leaf: Any, count: int) -> bytes:
+    """The size and some elements of a float, an array or a tensor. Rounding differs from pool to pool."""
+    flat = np.array([leaf]) if isinstance(leaf, float) else leaf.reshape(-1)
+    some = flat[:: len(flat) // count + 1].tolist()
+    return repr((len(flat), [f"{each:.2g}" if isinstance(each, float) else each for each in some])).encode()

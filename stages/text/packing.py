@@ -150,7 +150,7 @@ class Packing(Fallible, Composite):
 class _Documents(Part):
     """Turns each sample into a `Document`."""
 
-    counted = True
+    role, counted = "check each document", True
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         return [self.owner.document(as_sample(value, self.owner.field)) for value in values]
@@ -230,7 +230,7 @@ class PackWhole(Packing, WindowStage):
 class _Blocks(Part):
     """Turns each bin into its block. That takes several times the memory, so it waits until the block is due."""
 
-    pooled = skippable = False
+    role, pooled, skippable = "fill the blocks", False, False
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         stage = self.owner

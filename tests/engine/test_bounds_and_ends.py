@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -274,3 +276,28 @@ def test_ctrl_c_while_any_thread_starts(tmp_path, monkeypatch, started, mode):
                 assert flat(pipeline) == list(range(20))
                 pipeline.close()
     assert nth >= 4
+
+
+def test_the_warning_of_short_epochs_does_not_search_the_rest_of_the_data():
+    asked = []
+    pipeline = sl.dataset(range(300_000)).select(lambda n: asked.append(n) or n < 100).with_epoch(100)
+    assert warnings_of(pipeline) == 1 and len(asked) < 3000
+    assert warnings_of(sl.iterable(list(range(999))).with_epoch(10)) == 1
+
+
+def test_a_fault_comes_after_all_that_precedes_it_however_large():
+    def check(n):
+        return n if n != 58 else 1 / 0
+
+    seen = []
+    with pytest.raises(sl.DataError, match="item 58"):
+        for number, _ in sl.dataset(range(99)).map(check).map(lambda n: (n, bytes(9 * MB * (n > 40)))):
+            seen.append(number)
+    assert seen == list(range(58))
+
+
+def test_a_pass_that_is_open_at_exit_says_nothing():
+    script = (
+        "import shardline as sl; items = iter(sl.dataset(range(9)).map(abs).parallel(1, mode='threads')); next(items)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""

@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,6 +110,7 @@ def episodes(dropped):
 
 TEXTS = [f"text number {n}" for n in range(40)]
 NUMBERS = sl.dataset(range(100))
+KEYED = NUMBERS.map(lambda n: {"__key__": str(n)})
 CHANGES = {
     "Tokenize": lambda v: sl.dataset(TEXTS).tokenize(lambda text: [1] * (len(text) + v)).pack(7),
     "Tokenize, buckets": lambda v: sl.dataset(TEXTS).tokenize(lambda t: [1] * (1 + int(t[-1]) % (3 + v))).bucket(9),
@@ -119,6 +122,15 @@ CHANGES = {
     "Sort": lambda v: NUMBERS.compose(sort_by(lambda n: n % (3 + v))),
     "Generate": lambda v: sl.generate(lambda: range(v, 99)),
     "Generate, of arrays": lambda v: sl.generate(lambda: (np.full((3, 9, 9), n + v / 2) for n in range(99))),
+    "Generate, of paths": lambda v: sl.generate(lambda: (Path(f"{n + v}.jpg") for n in range(99))),
+    "Generate, of objects": lambda v: sl.generate(lambda: (SimpleNamespace(n=n + v) for n in range(99))),
+    "Generate, of rows of tokens": lambda v: sl.generate(lambda: (("web", np.full((1, 4), n + v)) for n in range(99))),
+    "Compose, with shared keys": lambda v: KEYED.compose(
+        lambda items: ({**s, "c": c} for s in items for c in (v, 1 - v))
+    ),
+    "Map, between batches and samples": lambda v: (
+        KEYED.batched(9, collate=list).map(lambda b: b[:: 1 - 2 * v]).unbatched()
+    ),
     "Iterate": lambda v: sl.iterable(lambda: (f"line {n + v}" for n in range(99))),
     "Select, among readers of episodes": lambda v: episodes(1 if v else 99),
     "Map, whose errors are skipped": lambda v: NUMBERS.map(lambda n: n // (n - 3 - v), on_error="skip").shuffle(30),
@@ -150,3 +162,81 @@ def test_the_data_may_move_and_an_augmentation_may_change(tmp_path, later, keyed
     resumed = build("there", 0.25)
     resumed.load_state_dict(state)
     assert sorted(item["cls" if keyed else 1] for item in head + list(resumed)) == list(range(30))
+
+
+def resumed(before, after, steps, **options):
+    head, state = stop_after(before, steps)
+    after.load_state_dict(state, **options)
+    return head + list(after)
+
+
+def test_without_strictness_a_changed_filter_is_accepted():
+    before, after = (NUMBERS.select(lambda n, m=m: n % m).shuffle(20) for m in (5, 2))
+    assert len(set(range(1, 100, 2)) - set(resumed(before, after, 5, strict=False))) <= 5
+
+
+@pytest.mark.parametrize("steps", [3, 6])
+def test_a_crash_among_the_parts_of_one_item_is_mended_and_resumed(steps):
+    def build(bad):
+        return sl.dataset([0, 10]).flat_map(lambda n: range(n, n + 10)).map(lambda n: 1 / 0 if n == bad else n)
+
+    assert resumed(build(6), build(None), steps) == list(range(20))
+
+
+def test_what_later_stages_change_in_place_is_not_held_against_a_resume():
+    def measure(sample):
+        sample["n"] = len(sample["text"])
+        return sample
+
+    def twice(items):
+        return (each for item in items for each in (item, item))
+
+    for start in (
+        lambda data: sl.dataset(data).compose(twice),
+        lambda data: sl.iterable(tuple(data)),
+        lambda data: sl.dataset(data).flat_map(lambda sample: [sample, sample]),
+        lambda data: sl.dataset(data).compose(Reverse()),
+    ):
+        used, fresh = (start([{"text": text} for text in TEXTS]).map(measure) for _ in range(2))
+        whole = list(used)
+        assert resumed(used, fresh, 7) == whole
+
+
+def test_outputs_with_keys_of_their_own_may_be_random():
+    def build():
+        return NUMBERS.flat_map(
+            lambda n: [{"__key__": f"{n}-{k}", "roll": random.SystemRandom().getrandbits(30)} for k in "ab"]
+        )
+
+    assert len({sample["__key__"] for sample in resumed(build().shuffle(9), build().shuffle(9), 5)}) == 200
+
+
+def test_looking_at_a_value_never_raises_or_loads_it(tmp_path):
+    class Attributes(dict):
+        def __init__(self):
+            super().__init__(values=np.zeros(3), keys=1)
+            self.__dict__ = self
+
+    np.savez(tmp_path / "a.npz", objects=np.array([{}]))
+    with np.load(tmp_path / "a.npz") as lazy:
+        assert len(list(sl.dataset(range(9)).flat_map(lambda _: [Attributes(), lazy]).compose(in_sevens))) == 18
+
+
+def test_a_stage_may_have_attributes_of_any_name():
+    class Mine(sl.stages.SampleStage):
+        counted, on_members, leaves_holes, seeded = Counter(), print, True, False
+
+        def apply(self, value):
+            return 1 // value, random.random()
+
+    random.seed(5)
+    first = list(sl.dataset(range(3)).compose(Mine(on_error="skip")))
+    random.seed(5)
+    assert first == [(1, random.random()), (0, random.random())]
+
+
+@pytest.mark.parametrize("later", [lambda p: p.shuffle(9).select(bool), lambda p: sl.mix([p, NUMBERS]).select(bool)])
+def test_a_change_of_on_error_that_would_misread_the_position_is_refused(tmp_path, later):
+    urls = make_shards(tmp_path, [30])
+    with pytest.raises(sl.StateError, match="on_error has changed"):
+        resumed(later(sl.shards(urls)), later(sl.shards(urls, on_error="skip")), 5)

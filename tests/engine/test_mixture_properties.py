@@ -98,3 +98,25 @@ def test_a_released_state_in_which_siblings_shared_a_note():
         siblings([1, 1]).load_state_dict(stored["once"]["state"])
     with pytest.warns(sl.ShardlineWarning, match="a sibling's weights"):
         siblings(until="never").load_state_dict(stored["endless"]["state"])
+
+
+def test_a_map_may_be_added_when_the_weights_change():
+    def build(weights, first=lambda pipeline: pipeline):
+        return sl.mix([first(sl.dataset(range(1, 1000))), sl.dataset(range(1000, 2000))], weights).select(bool)
+
+    head, state = stop_after(build([9, 1]), 400)
+    (resumed := build([1, 9], lambda pipeline: pipeline.map(int))).load_state_dict(state)
+    assert sorted(head + list(resumed)) == list(range(1, 2000))
+
+
+def test_new_weights_that_would_change_the_length_of_a_cycle_are_refused():
+    def build(weights):
+        return sl.mix([sl.mock(1, 50), sl.mock(2, 300)], weights, until="first").repeat(3).select(bool)
+
+    with pytest.raises(sl.StateError, match="only between epochs"):
+        build([1, 5]).load_state_dict(stop_after(build([1, 1]), 9)[1])
+
+
+def test_until_first_ends_with_a_counted_source_among_others():
+    counts = Counter(sl.mix([sl.mock("a", 200), sl.mock("b", 900).select(bool)], [1, 1], until="first"))
+    assert counts["a"] == 200 and 170 < counts["b"] < 230

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import socket
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ def plan(pipeline, known="offsets", layout=(1, 1, 1), **options):
 
 
 def shape(plan):
-    """Each node as "kind", or as (pool, the steps on a batch's members, the other steps)."""
+    """Each node as "kind", or as (pool, the steps on each group's members, the other steps)."""
 
     def names(steps):
         return " ".join(repr(step.work).partition("(")[0] for step in steps)
@@ -45,7 +46,7 @@ def test_planning_does_no_io(monkeypatch):
         monkeypatch.setattr(module, name, None)
     pipeline = sl.mix([sl.shards(NOWHERE), sl.jsonl("missing")]).shuffle(9).tokenize("no/model").pack(8).parallel()
     assert shape(plan(pipeline, cores=3)) == shape(plan(pipeline, cores=3)) and "3 threads" in explain(
-        plan(pipeline, cores=3)
+        plan(pipeline, cores=3), sl.stages.SplitByRank(), None
     )
 
 
@@ -112,7 +113,7 @@ class Sorted(sl.stages.WindowStage):
         (lambda p: p, "nothing", promises.LENGTH, "ListShards", "shardline index"),
         (lambda p: p, "offsets", promises.EQUAL_STEPS, "ListShards", ".batched(n)"),
         (lambda p: p.batched(1), "offsets", promises.EQUAL_STEPS, "ListShards", "pad=True"),
-        (lambda p: p.select(bool).batched(4), "offsets", promises.EQUAL_STEPS, "Select", ".end_together()"),
+        (lambda p: p.select(bool).batched(4), "offsets", promises.EQUAL_STEPS, "Select", ".subset()"),
         (lambda p: p.select(bool).shuffle(1).batched(4), "offsets", promises.SAME_BATCHES, "Select", ".subset()"),
         (lambda p: p.decode(on_error="skip").select(bool), "counts", promises.RESHARD, "Decode", "verify"),
         (lambda p: p.pack(8).with_epoch(5), "offsets", promises.POSITION, "Pack", "write_shards"),
@@ -125,20 +126,33 @@ class Sorted(sl.stages.WindowStage):
 )
 def test_a_lost_promise_names_its_stage_and_its_remedy(build, known, promise, stage, remedy):
     made = plan(build(sl.shards(NOWHERE)), known)
-    loss = made.root.promises.lost[promise]
+    loss = made.root.promises.lost[promise][0]
     assert repr(loss.stage).startswith(f"{stage}(") and remedy in loss.remedy
-    assert f"no {promise} {loss}" in " ".join(explain(made).split())
+    text = " ".join(explain(made, sl.stages.SplitByRank(lanes=1), None).split())
+    number = re.search(rf"no {re.escape(promise)} \[(\d)", text)[1]
+    assert f"[{number}] {loss}" in text
 
 
 def test_the_tutorials_pipeline_keeps_every_promise(capsys):
     sl.shards(recipes.SHARDS, lanes=4).shuffle(9).decode().batched(4).parallel(2).explain()
     printed = capsys.readouterr().out
-    assert printed.count("  yes  ") == len(promises.ALL) and "2 threads, on a batch's members" in printed
+    assert printed.count("  yes  ") == len(promises.ALL) and "2 threads, on each group's members" in printed
 
 
-def test_explain_shows_no_credential(capsys):
-    sl.shards("http://user:hunter2@127.0.0.1:9/a.tar?token=hunter2", resample=True).explain()
-    assert "hunter2" not in (printed := capsys.readouterr().out) and "a.tar" in printed
+def test_explain_knows_the_ranks_and_the_counts(capsys):
+    def says(pipeline):
+        pipeline.explain()
+        return capsys.readouterr().out
+
+    assert f"no   {promises.EQUAL_STEPS}" in says(sl.dataset(range(3), rank=0, world_size=4).batched(8))
+    assert "Pass lanes=" in says(sl.dataset(range(9)).batched(3))
+    assert f"no   {promises.ONCE}" in says(sl.dataset(range(9)).split_by_rank(False))
+    assert f"no   {promises.LENGTH} [1, 2]" in says(sl.shards(recipes.SHARDS, index=False).select(bool))
+
+
+def test_explain_shows_no_credential():
+    made = plan(sl.shards("http://user:hunter2@127.0.0.1:9/a.tar?token=hunter2"), "nothing")
+    assert "hunter2" not in (text := explain(made, sl.stages.SplitByRank(), None)) and "a.tar" in text
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))

@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import recipes
 import surface
 
+import shardline as sl
 from shardline.engine.state import State
 
 HERE = Path(__file__).parent
@@ -36,13 +38,23 @@ def released(folder):
 def comparable(state):
     """A state in today's format, less its checks. Notes are left out too: they depend on how far it read ahead."""
 
-    def unchecked(position):
-        if not isinstance(position, list):
-            return position
-        return [unchecked(part) for part in position if not str(part).startswith("#")]
+    state = state and State.from_json(state).unchecked().to_json()
+    return state and state | {"notes": None, "countable_parts": None}
 
-    state = state and State.from_json(state).to_json()
-    return state and state | {"position": unchecked(state["position"]), "notes": None}
+
+def ran_on_in_the_release(tree, folder):
+    """Whether it has a mixture that should have ended with its one counted source, and was corrected to."""
+    kind, sources, _ = tree
+    if kind not in recipes.COMBINATIONS:
+        return False
+
+    def has_length(tree):
+        with suppress(TypeError, sl.UsageError):
+            return len(recipes.build(tree, folder)) >= 0
+        return False
+
+    lopsided = kind == "first" and len(set(map(has_length, sources.values()))) > 1
+    return lopsided or any(ran_on_in_the_release(inner, folder) for inner in sources.values())
 
 
 def hold_to(records, tree, legs, folder):
@@ -71,7 +83,9 @@ def test_stored_orders_and_states(name, folder):
 @pytest.mark.parametrize("first", SEEDS[::20])
 def test_random_pipelines_give_what_the_released_engine_gives(first, released, folder):
     for seed in SEEDS[first : first + 20]:
-        hold_to(released[str(seed)], *recipes.draw(seed), folder)
+        tree, legs = recipes.draw(seed)
+        if not ran_on_in_the_release(tree, folder):
+            hold_to(released[str(seed)], tree, legs, folder)
 
 
 def test_the_random_pipelines_are_not_mostly_refused(released):

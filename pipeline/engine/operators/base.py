@@ -97,7 +97,8 @@ class Operator:
         return StateError(
             f"The state does not fit this pipeline, and going on would lose and repeat samples: {what} is not as it "
             f"was. The data or what on_error skips has changed, or one of these stages: {suspects}. Resume with them "
-            f"as they were, or give up the position and start the epoch afresh with set_epoch({self.reader.epoch})."
+            f"as they were. Or accept that, with load_state_dict(state, strict=False), or start the epoch afresh with "
+            f"set_epoch({self.reader.epoch})."
         )
 
     def guard(self, fruitless: int) -> None:

@@ -14,6 +14,7 @@ from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.dealing import ENDLESS, Steps, plan_steps
 from shardline.engine.ordering.spans import Spans, union
 from shardline.engine.planning.plan import Node
+from shardline.engine.planning.promises import POSITION
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
 from shardline.stages.base.items import Items, Padding, as_list, key_of
 
@@ -61,20 +62,21 @@ class Groups(Operator):
 
     def chunks(self, at: Position) -> Chunks:
         position, given = at or (None, 0)
+        identified = not self.reader.plan.root.promises.holds(POSITION)  # Otherwise no position has a check.
         groups: list[Items] = []
         marks: list[Mark] = []
         with self.upstream.open(position) as stream:
             for size in self._sizes(given):
                 # Small batches travel together, but none waits for samples that are not there yet.
                 if groups and (stream.buffered < size or len(groups) * size >= _SMALL_BATCHES):
-                    yield Chunk(Items.grouping(groups, not self.countable), partial(_after, marks, given))
+                    yield Chunk(Items.grouping(groups, identified), partial(_after, marks, given))
                     given, groups, marks = given + len(groups), [], []
                 if (group := self._take(stream, size)) is None:
                     break
                 groups.append(group)
                 marks.append(stream.mark)
                 del group
-            yield Chunk(Items.grouping(groups, not self.countable), partial(_after, marks, given))
+            yield Chunk(Items.grouping(groups, identified), partial(_after, marks, given))
             if self._steps and not self._stage.drop_last:
                 stream.ready()  # Lets the earlier stages finish, and raise what they find at their end.
 

@@ -52,9 +52,13 @@ class Together(Operator):
         others = (self._input(self.reader._replace(lane=rank)) for rank in range(self.reader.lanes))
         with self.upstream.open(latest) as stream:
             items = stream.take(1)
-        while not items:
-            with next(others).open() as stream:
+        while not items and (other := next(others, None)):
+            with other.open() as stream:
                 items = stream.take(1)
+        if not items:
+            raise UsageError(
+                'end_together("last") has no item to repeat on this rank. Give all ranks the same filters.'
+            )
         return items
 
     def _ranks_with_an_item(self, mine: bool) -> int:

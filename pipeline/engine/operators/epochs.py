@@ -12,9 +12,10 @@ from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.dealing import ENDLESS, share
 from shardline.engine.ordering.spans import Spans, measure, span, union, within
 from shardline.engine.planning.plan import Node
-from shardline.engine.planning.promises import RESUME
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position
 from shardline.stages.inputs.indices import Mock
+
+_QUICK = ("read", "lanes", "samples", "batch", "shuffle", "device")
 
 
 class Cut(Operator):
@@ -92,26 +93,30 @@ class FixedEpoch(Cut):
     def _before_last_chunk(self, stream: Stream) -> None:
         """Warn if the epoch ends within its first cycle, before samples that no other epoch will reach either."""
         node, runtime = self.node, self.reader.runtime
-        if self.reader.history.earlier or not node.promises.holds(RESUME) or not self._unreached():
+        if self.reader.history.earlier or node.promises.live_source or not (sources := self._unreached()):
             return
         if (first := self._cycles.cycle(0).count) is None:
-            with suppress(Exception):  # The next item is beyond the epoch, and so are its errors.
-                first = ENDLESS if (chunk := stream.pull(1)) and chunk.after(1)[0] == 0 else 0
-        if (first or 0) > self._stop and (sources := self._unreached()):
+            first = ENDLESS * any(source.number not in runtime.reached for source in sources)
+            # A look at the next item settles it, unless a filter or a window could make that a long wait.
+            if stream.buffered or all(inner.keeps_count and inner.kind in _QUICK for inner in node.inputs[0].walk()):
+                with suppress(Exception):  # That item is beyond the epoch, and so are its errors.
+                    first = ENDLESS if (chunk := stream.pull(1)) and chunk.after(1)[0] == 0 else 0
+        if (first or 0) > self._stop:
             runtime.warn_once(
                 f"{node.stage!r} ends every epoch within the same first samples of {sources[0].stage!r}, or of its "
-                "files, so the others are never seen. Shuffle, and index the shards (shardline index URLS). Or make "
-                "one endless pass with .repeat(), and count the steps in the loop."
+                "files, so the others are never seen. Make one endless pass with .repeat(), and count the steps in "
+                "the loop. Or shuffle: tar shards then need an index (shardline index URLS), and no resampling."
             )
 
     def _unreached(self) -> Sequence[Node]:
         """The sources that are read from the same start in every epoch, and were never seen to reach an end."""
-        nodes, runtime = list(self.node.walk()), self.reader.runtime
+        nodes, reached = list(self.node.walk()), self.reader.runtime.reached
         sources = [node for node in nodes if node.kind == "read" and not isinstance(node.stage, Mock)]
+        sources += [node for node in nodes if node.kind == "iterate" and isinstance(node.stage.items, Sequence)]
         # A pool may have read to the end. That brings no other samples into the epoch, as a window or a cycle can.
-        others = any(node.kind in ("shuffle", "window", "mix", "cycles", "epoch") for node in nodes[:-1])
+        others = any(node.kind in ("shuffle", "window", "mix", "cycles", "epoch", "generator") for node in nodes[:-1])
         alone = len(sources) == 1 and not others
-        return [node for node in sources if runtime.reached.get(node.number, "") in ("", "end" if alone else "")]
+        return [node for node in sources if reached.get(node.number, "") in ("", "end" if alone else "")]
 
 
 class Cycles(Operator):
@@ -192,7 +197,8 @@ class Cycles(Operator):
                 if not stream.ready() and position is None and not self._counted:
                     # An empty cycle weighs more if it read much, or if it skipped, which may have meant retries.
                     weight = (sum(meter.items for meter in meters) - read) // 1000
-                    yield Chunk.empty(1 + weight + 30 * (sum(meter.skips for meter in meters) > skips))
+                    weight += 30 * (sum(meter.skips for meter in meters) > skips)
+                    yield Chunk.empty(1 + min(weight, self.patience // (4 * self.reader.readers)))
                 while chunk := stream.pull():
                     yield chunk.under(cycle)
             position = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -20,12 +20,13 @@ from shardline.engine.running.watchdog import Busy
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.stages.base.items import Items, as_list
 from shardline.stages.base.randomness import Scope
-from shardline.stages.base.values import fingerprints, size_of
+from shardline.stages.base.values import fingerprint, key_in, size_of
 from shardline.stages.inputs.generated import Share
 
 # A chunk ends at whichever comes first. The generator's own random state is kept between chunks, so
 # where they end changes nothing.
 _MOST_ITEMS, _MOST_SECONDS = 64, 0.002
+_NO_INPUT = object()
 
 
 class Generated(Operator):
@@ -49,15 +50,9 @@ class Generated(Operator):
         given, running, error = 0, np.zeros(1, np.uint64), None
         with closing(call := _Call(node, self._input, self._share(), scope)):
             while not error and not call.ended:
-                values, labels, inputs, error = call.gather(1 if self._live else _MOST_ITEMS, reader)
+                values, labels, marks, error = call.gather(1 if self._live else _MOST_ITEMS, reader)
                 numbers = np.arange(given, given + len(values))
-                ids = spread(np.array(inputs, np.uint64), numbers)
-                # A list is data, and no code. Later stages may have changed its elements in place.
-                ids = (
-                    ids
-                    if node.kind == "iterate" and isinstance(node.stage.items, list)
-                    else spread(ids, fingerprints(values))
-                )
+                ids = spread(np.array(marks, np.uint64), numbers)
                 running = running[-1:] + np.concatenate([np.zeros(1, np.uint64), np.cumsum(ids)])
                 if given < delivered <= given + len(values) and saved not in (
                     [],
@@ -70,6 +65,7 @@ class Generated(Operator):
                 given += len(values)
         if error:
             raise error
+        reader.runtime.reached[node.number] = "end"
         if given < delivered:
             raise self.changed(
                 f"the output of {node.stage!r}, which gave {given} items when replayed, not {delivered},"
@@ -95,11 +91,13 @@ def _after(given: int, running: Seeds, taken: int) -> Position:
 
 
 class _Call:
-    """One call of a generator. The scope's label, and `_input_id`, are those of the last item that it took."""
+    """One call of a generator. `_input` is the last item that it took, and the scope has that item's label."""
 
     def __init__(self, node: Node, upstream: Operator | None, share: Share, scope: Scope) -> None:
         self._node, self._scope, self.ended = node, scope, False
-        self._input_id, self._waited = 0, 0.0
+        self._input_id, self._waited, self._input, self._key = 0, 0.0, _NO_INPUT, ""
+        # A sequence is data, and no code. Later stages may have changed its elements in place.
+        self._is_data = node.kind == "iterate" and isinstance(node.stage.items, Sequence)
         self._outputs: Generator[Any, None, None] = self._run(upstream) if upstream else node.stage.produce(share)
 
     def _run(self, upstream: Operator) -> Generator[Any, None, None]:
@@ -116,15 +114,22 @@ class _Call:
                 if chunk is None:
                     return
                 items = chunk.items
-                for self._scope.label, self._input_id, value in zip(
+                for self._scope.label, self._input_id, self._input in zip(
                     items.labels, items.ids.tolist(), as_list(items.values)
                 ):
-                    yield value
+                    yield self._input
+
+    def _mark(self, value: Any) -> int:
+        """Tells an output from what another generator would give. It is taken at once, before later stages change it."""
+        if value is self._input or self._is_data:
+            return self._input_id
+        previous, self._key = self._key, key_in(value) or ""
+        return self._input_id ^ fingerprint(value if self._key in ("", previous) else self._key)
 
     def gather(self, most: int, reader: Reader) -> tuple[list[Any], list[Any], list[int], Exception | None]:
-        """Some outputs, the label and the id of the last input before each, and the error that follows them."""
+        """Some outputs, the label of the last input before each, their marks, and the error that follows them."""
         node, scope, error = self._node, self._scope, None
-        values, labels, inputs = list[Any](), list[Any](), list[int]()
+        values, labels, marks = list[Any](), list[Any](), list[int]()
         start, self._waited, room = time.perf_counter(), 0.0, TASK_BYTES * node.placement.share
         # A live source may wait for its next item as long as it likes.
         busy = Busy(node.stage, (lambda: [scope.label]) if most > 1 else None)
@@ -133,7 +138,7 @@ class _Call:
                 for value in self._outputs:
                     values.append(value)
                     labels.append(scope.label)
-                    inputs.append(self._input_id)
+                    marks.append(self._mark(value))
                     room -= size_of(value)
                     if len(values) == most or room < 0 or time.perf_counter() - start > _MOST_SECONDS:
                         break
@@ -142,7 +147,7 @@ class _Call:
         except Exception as raised:
             error = raised
         reader.runtime.meters[node.number].add(len(values), time.perf_counter() - start - self._waited)
-        return values, labels, inputs, error
+        return values, labels, marks, error
 
     def close(self) -> None:
         """Run the generator's `finally` blocks."""

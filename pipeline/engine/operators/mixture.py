@@ -39,7 +39,9 @@ class Mixture(Operator):
         mix, earlier = node.stage, reader.history.before(history_key(node, reader))
         drawn = sum((np.sum(records, axis=0) for records in earlier), np.zeros(len(sources), np.int64))
         sizes = _sizes(mix, [source(reader).total for source in sources], drawn)
-        self._changes = changes = WeightChanges(mix, reader.notes, node.number, reader.lane, reader.path)
+        self._changes = changes = WeightChanges(
+            mix, reader.notes, reader.plan.mixture_index(node), reader.lane, reader.path
+        )
         # Who gets which samples was settled under the first weights, and must stay so.
         totals = source_totals(changes.first, sizes, int(drawn.sum()), reader.lanes)
         rotations = np.cumsum([reader.rotation % reader.readers, *np.where(totals < ENDLESS, totals, 1)]).tolist()
@@ -85,13 +87,17 @@ class Mixture(Operator):
             while not (sources.ended | schedule.retired(round_) | (schedule.before(round_) >= self._limits)).all():
                 self._changes.reach(schedule.start(round_ + 1))
                 draws, allowed = schedule.allowed(round_, self._limits)
-                allowed = allowed[allowed >= made]
+                # A source with a count has run out at the first draw that its limit forbids.
+                last = self._stop_at_first and len(allowed) < len(draws)
+                allowed = allowed[(allowed >= made) & ((allowed == np.arange(len(allowed))) | (not last))]
                 while len(allowed):
                     items, found, tried, after = sources.draw(draws[allowed[: self._at_once]], self._stop_at_first)
                     yield Chunk(items, partial(_after, round_, allowed[found], after))
                     if self._stop_at_first and sources.ended.any():
                         return
                     allowed = allowed[tried:]
+                if last:
+                    return
                 round_, made = round_ + 1, 0
 
 

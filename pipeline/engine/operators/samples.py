@@ -20,6 +20,7 @@ from shardline.engine.running.faults import settle
 from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
 from shardline.sources.hashing import Numbers, Seeds
 from shardline.stages.base.items import Items
+from shardline.stages.base.stage import Part
 
 _MOST_ITEMS = 1024
 _TASKS_PER_WORKER = 4
@@ -28,13 +29,14 @@ _POOL_BYTES = 256 << 20
 
 
 class _Running(NamedTuple):
-    """A task over `size` items of `nbytes`."""
+    """A task over `size` items of `nbytes`. If it is the rest of another, that one's `error` follows it."""
 
     task: Task
     program: Program
     after: After
     size: int
     nbytes: int
+    error: BaseException | None
 
 
 class Samples(Operator):
@@ -52,16 +54,16 @@ class Samples(Operator):
         position, given, *saved = at if at and expands else (at, 0)
         with self.upstream.open(position) as stream:
             for after, count, outcome, error in self._outcomes(stream):
-                items, origins = outcome.items, outcome.origins
+                items, origins, made = outcome.items, outcome.origins, outcome.made if expands else None
                 if not items:
                     chunk = Chunk.empty(count)
                 elif origins is None:
                     chunk = Chunk(items, after)
-                elif expands:
-                    chunk = Chunk(items[given:], partial(_after_part, after, origins, items.ids, given))
+                elif made:
+                    chunk = Chunk(items[given:], partial(_after_part, after, *made, given))
                 else:
                     chunk = Chunk(items, partial(_after, after, origins))
-                if saved and (items or not error) and (origins is None or saved.pop() != _check(origins, items.ids, 0)):
+                if saved and (items or not error) and (not made or saved.pop() != _check(*made, 0)):
                     break
                 yield chunk
                 if error is not None:
@@ -71,7 +73,7 @@ class Samples(Operator):
             else:
                 if not saved:
                     return
-        raise self.changed(f"the item of which {given} parts had been given")
+        raise self.changed("what was made of the item that was open")
 
     def _outcomes(self, stream: Stream) -> Iterator[tuple[After, int, Outcome, BaseException | None]]:
         """For each task: its positions, its size, its outcome, and the error to raise after its items."""
@@ -97,7 +99,9 @@ class Samples(Operator):
                 if chunk:
                     size, nbytes = len(chunk.items), chunk.items.nbytes
                     self._item_bytes = max(self._item_bytes, nbytes / size)
-                    running.append(_Running(executor.submit(program, chunk.items), program, chunk.after, size, nbytes))
+                    running.append(
+                        _Running(executor.submit(program, chunk.items), program, chunk.after, size, nbytes, None)
+                    )
                     added, held = added + 1, held + size
                 ended = not chunk or error is not None
                 del chunk
@@ -106,17 +110,14 @@ class Samples(Operator):
             first, start = running.popleft(), time.perf_counter()
             outcome, held, first.task.outcome = executor.result(first.task), held - first.size, None
             meter.blocked += (time.perf_counter() - start) * bool(executor.size)
+            fault = self._account(outcome) or first.error
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
-                part, size = (
-                    first.program._replace(calls=first.program.calls[rest.call :], origins=rest.origins),
-                    len(rest.items),
-                )
-                running.appendleft(
-                    _Running(executor.submit(part, rest.items), part, first.after, size, rest.items.nbytes)
-                )
-                held += size
+                part = first.program._replace(calls=first.program.calls[rest.call :], origins=rest.origins)
+                task, size = executor.submit(part, rest.items), len(rest.items)
+                running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, fault))
+                held, fault = held + size, None
             self._resize(outcome, first, seconds, room)
-            yield first.after, first.size, outcome, self._account(outcome)
+            yield first.after, first.size, outcome, fault
             del outcome
         if error is not None:
             raise error
@@ -133,7 +134,7 @@ class Samples(Operator):
         steps = {(step.number, step.part): step for step in (*self.node.member_steps, *self.node.steps)}
         for call, given, seconds, faults in outcome.reports:
             step, meter = steps[call[:2]], self.reader.runtime.meters[call.number]
-            meter.add((given - len(faults)) * getattr(step.work, "counted", True), seconds)
+            meter.add((given - len(faults)) * (not isinstance(step.work, Part) or step.work.counted), seconds)
             errors = [
                 (fault.number, fault.explain(step.work, step.work.skippable and not call.skips)) for fault in faults
             ]

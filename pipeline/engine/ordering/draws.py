@@ -120,9 +120,9 @@ def source_totals(mix: Mix, sizes: Numbers, drawn: int, lanes: int) -> Numbers:
     return totals.clip(0, np.floor(due(phases, end) + 1e-6).astype(np.int64))
 
 
-def note_name(number: int, lane: int) -> str:
+def note_name(mixture: int, lane: int) -> str:
     """The name of a mixture's note. It leaves the cycle out, so that notes do not pile up."""
-    return f"mix {number} {lane}"
+    return f"mix {mixture} {lane}"
 
 
 class WeightChanges:
@@ -133,8 +133,8 @@ class WeightChanges:
     is a list of [how far, the setting until then].
     """
 
-    def __init__(self, stage: Mix, notes: dict[str, Any], number: int, lane: int, path: tuple[int, ...]) -> None:
-        self._stage, self._notes, self._name, self._path = stage, notes, note_name(number, lane), list(path)
+    def __init__(self, stage: Mix, notes: dict[str, Any], mixture: int, lane: int, path: tuple[int, ...]) -> None:
+        self._stage, self._notes, self._name, self._path = stage, notes, note_name(mixture, lane), list(path)
         older = [entry for entry in self._notes.get(self._name, []) if entry[0][0] >= self._path]
         self._stretches = [(reach[1] if reach[0] == self._path else ENDLESS, setting) for reach, setting in older]
         self.first = stage.with_setting(self._stretches[0][1]) if self._stretches else stage

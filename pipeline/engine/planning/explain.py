@@ -6,49 +6,63 @@ import textwrap
 from collections.abc import Iterator
 
 from shardline.engine.planning.plan import Node, Plan
-from shardline.engine.planning.promises import ALL, LENGTH, POSITION
+from shardline.engine.planning.promises import ALL, EQUAL_STEPS, LENGTH, ONCE, SAME_BATCHES
 from shardline.stages.base.source import Files
+from shardline.stages.base.stage import Composite, Part
+from shardline.stages.ranks import SplitByRank
 
 _WIDEST_STAGE, _WIDTH = 56, 116
+_ROLES = {"batch": "form the groups", "window": "sort each window", "pack": "cut the blocks"}
 
 
-def explain(plan: Plan) -> str:
-    """A row for each stage, in the order in which a sample meets them, and then the promises."""
+def explain(plan: Plan, ranks: SplitByRank, total: int | None) -> str:
+    """A row for each stage, in the order in which a sample meets them, and then the promises and their losses.
+
+    `total` is the number of items of all ranks, if that is known.
+    """
+    promises, world_size = plan.root.promises, plan.layout.world_size
+    if not ranks.enabled:
+        promises = promises.regaining(EQUAL_STEPS).losing(ranks, "gives every rank everything", "Enable it", ONCE)
+    if ranks.lanes is None:
+        promises = promises.losing(ranks, "has as many lanes as ranks", "Pass lanes= to the source", SAME_BATCHES)
+    if total and total % world_size and promises.holds(EQUAL_STEPS) and not promises.endless:
+        promises = promises.losing(ranks, "has too few samples for its ranks", "Batch with pad=True", EQUAL_STEPS)
     table = [("Stage", "Works on", "Runs in"), *_rows(plan.root, plan, "")]
     widths = [max(len(row[column]) for row in table) for column in (0, 1)]
-    lines = [f"World size {plan.layout.world_size}, lanes {plan.layout.lanes}.", ""]
+    lines = [f"World size {world_size}, lanes {plan.layout.lanes}.", ""]
     lines += [f"{stage:{widths[0]}}  {level:{widths[1]}}  {where}".rstrip() for stage, level, where in table]
     lines += ["", "Promises"]
+    notes: dict[str, int] = {}
     for promise in ALL:
-        loss = plan.root.promises.lost.get(promise)
-        endless = ": it is endless" * (promise == LENGTH and plan.root.promises.endless)
-        lines.append(f"  {'no ' if loss else 'yes'}  {promise}{endless}")
-        lines += textwrap.wrap(str(loss or ""), _WIDTH, initial_indent=" " * 7, subsequent_indent=" " * 7)
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in plan.warnings)])
+        cited = sorted({notes.setdefault(str(loss), len(notes) + 1) for loss in promises.lost.get(promise, ())})
+        remark = ": it is endless" * (promise == LENGTH and promises.endless) + f" {cited}" * bool(cited)
+        remark += ", unless you add .end_together() or .with_epoch(n)" * bool(cited and promise == EQUAL_STEPS)
+        lines.append(f"  {'no ' if cited else 'yes'}  {promise}{remark}")
+    notes_and_warnings = [*(f"[{n}] {note}" for note, n in notes.items()), *map("Warning: {}".format, plan.warnings)]
+    lines += [""] * bool(notes_and_warnings)
+    return "\n".join([*lines, *(textwrap.fill(text, _WIDTH, subsequent_indent="    ") for text in notes_and_warnings)])
 
 
 def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]:
     for index, upstream in enumerate(node.inputs):
-        if names := getattr(node.stage, "names", None) if node.kind in ("mix", "interleave", "concat") else None:
-            yield f"{indent}source {names[index]!r}:", "", ""
+        if names := node.stage.names if node.kind in ("mix", "interleave", "concat") else None:
+            cycles = ", in cycles" * (upstream.kind == "cycles" and upstream.number == node.number)
+            yield f"{indent}source {names[index]!r}{cycles}:", "", ""
         yield from _rows(upstream, plan, indent + "  " * bool(names))
     level = "each lane" if node.placement.in_lane else "the rank"
-    steps = (*node.member_steps, *node.steps)
     pool = "the caller" if node.pool == "caller" else f"{plan.workers} {node.pool}"
-    for index, step in enumerate(steps):
-        fused = ", fused with the row above" if index else ""
-        members = ", on a batch's members" * (index < len(node.member_steps))
-        yield _shown(indent, step.work), level, pool + members + fused
-    if node.kind == "read":
-        where = "a read-ahead thread, or the caller" if isinstance(node.stage, Files) else "the caller"
-        yield _shown(indent, node.stage), level, where
-    elif node.kind == "batch":
-        dealt = ", which deals whole batches to DataLoader workers" * node.promises.holds(POSITION)
-        yield _shown(indent, node.stage), level, f"the caller: forms the groups{dealt}"
-    elif node.kind == "lanes" and plan.layout.lanes > plan.layout.world_size:
+    for index, step in enumerate((*node.member_steps, *node.steps)):
+        role = f": {step.work.role}" if isinstance(step.work, Part) else ""
+        how = ", on each group's members" * (index < len(node.member_steps)) + ", fused with the row above" * bool(
+            index
+        )
+        yield _shown(indent, step.work) + role, level, pool + how
+    if node.kind == "lanes" and plan.layout.lanes > plan.layout.world_size:
         yield f"{indent}(the rank takes from its lanes in turn)", "", ""
-    elif node.kind not in ("samples", "lanes", "teacher"):
-        yield _shown(indent, node.stage), level, "the caller"
+    elif node.kind not in ("samples", "lanes", "teacher") and node.stage is plan.stages[node.number]:
+        role = f": {_ROLES[node.kind]}" if isinstance(node.stage, Composite) and node.kind in _ROLES else ""
+        where = "a read-ahead thread, or the caller" if isinstance(node.stage, Files) else "the caller"
+        yield _shown(indent, node.stage) + role, level, where
 
 
 def _shown(indent: str, stage: object) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shardline.engine.planning.promises import Promises
+from shardline.engine.planning.promises import POSITION, Promises
+from shardline.sources.hashing import digest
 from shardline.sources.limits import Limits
 from shardline.stages.base.arguments import OnError
-from shardline.stages.base.stage import PipelineStage, SampleStage
+from shardline.stages.base.stage import PipelineStage, SampleStage, is_part
 from shardline.stages.distill.augmenting import Augmenting
+from shardline.stages.mixtures import Mix
 from shardline.stages.parallel import Parallel
 from shardline.stages.ranks import Layout
 
@@ -107,7 +109,7 @@ class Node:
 
 def changes_count(step: Step) -> bool:
     """Whether the step can drop or add items."""
-    return step.work.many or (step.on_error != "raise" and not getattr(step.work, "leaves_holes", False))
+    return step.work.many or (step.on_error != "raise" and not is_part(step.work, "leaves_holes"))
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,15 @@ class Plan:
     workers: int
     warnings: list[str]
     dry: bool
+
+    def mixture_index(self, node: Node) -> int:
+        """Which of the plan's mixtures this is. Unlike its number, that stays when a `map` is added at a resume."""
+        return sum(isinstance(stage, Mix) for stage in self.stages[: node.number])
+
+    def countable_parts(self) -> str:
+        """Which of the operators that have positions of their own are countable. `on_error` can change that."""
+        plain = ("read", "teacher", "samples", "device", "lanes" * (self.layout.lanes == self.layout.world_size))
+        return digest([node.promises.holds(POSITION) for node in self.root.walk() if node.kind not in plain])[:6]
 
     def numbers_in(self, *pools: Pool) -> set[int]:
         """The stages that have work in these pools."""

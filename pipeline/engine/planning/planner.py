@@ -10,12 +10,21 @@ from typing import Any, NamedTuple
 from shardline import stages
 from shardline.engine.planning.assembly import check_plan
 from shardline.engine.planning.plan import Node, Placement, Plan, Pool, Step, changes_count
-from shardline.engine.planning.promises import POSITION, after_node, after_step, of_source
+from shardline.engine.planning.promises import POSITION, after_node, after_step, cycled, of_source
 from shardline.sources.catalog import Known
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive
 from shardline.stages.base.source import Files, Source
-from shardline.stages.base.stage import Fallible, PipelineStage, Reordering, SampleStage, WindowStage, parts, walk
+from shardline.stages.base.stage import (
+    Fallible,
+    PipelineStage,
+    Reordering,
+    SampleStage,
+    WindowStage,
+    is_part,
+    parts,
+    walk,
+)
 from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.inputs.gather import Gather
 from shardline.stages.inputs.generated import Generate, Iterate
@@ -155,14 +164,15 @@ class _Planner:
                 node = self._fused(node, self._step(stage, number, index, place), node.placement)
             node = replace(node, path=(place.order_index, index))
             if mix and (cycles := mix.cycles(index)) != 1:
-                node = replace(self._node(stages.Repeat(cycles), number, place, node), path=node.path)
+                promises = cycled(node.promises, cycles)
+                node = Node("cycles", stages.Repeat(cycles), number, place, promises, (node,), node.path)
             branches[index] = node
         return self._node(stage, number, place, *branches)
 
     def _step(self, stage: Any, number: int, index: int, place: Placement) -> Step:
         work: Any = parts(stage)[index]
         on_error = "raise" if self._earlier or not work.skippable else stage.on_error or place.on_error
-        return Step(number, index, -1 if getattr(work, "on_members", False) else place.seed_index, on_error, work)
+        return Step(number, index, -1 if is_part(work, "on_members") else place.seed_index, on_error, work)
 
     def _fused(self, upstream: Node, step: Step, place: Placement) -> Node:
         """`step` after `upstream`, in one node with it wherever that changes no position."""
@@ -172,7 +182,7 @@ class _Planner:
         place = place if step.work.pooled else place._replace(parallel=None)
         node = Node("samples", step.work, step.number, place, promises, (upstream,), steps=(step,))
         samples = upstream.inputs[0] if upstream.kind == "batch" else upstream
-        if getattr(step.work, "on_members", False):
+        if is_part(step.work, "on_members"):
             node = replace(node, steps=(), member_steps=(step,))
         elif samples.kind != "samples" or samples.placement.parallel is not place.parallel:
             pass

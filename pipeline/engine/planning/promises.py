@@ -10,7 +10,7 @@ from shardline.sources.catalog import Known
 from shardline.stages.inputs.generated import Produced
 from shardline.stages.inputs.indices import Indices
 
-ONCE = "Every sample exactly once"
+ONCE = "Every sample that is kept comes exactly once"
 LENGTH = "The length is known"
 EQUAL_STEPS = "All ranks take the same steps"
 POSITION = "A position can be computed, for skip() and one state for all ranks"
@@ -19,7 +19,7 @@ SAME_BATCHES = "The same global batches on any world size that divides the lanes
 RESUME = "A resume reads only what was open"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
 
-_AHEAD_OF_TIME = "Do it ahead of time, with .write_shards()"
+_AHEAD_OF_TIME = "Store its output with .write_shards(), and train from those shards"
 _SKIPS = "may skip samples", 'Find them with shardline verify, and leave on_error at "raise"'
 _UNEVEN = "can give some ranks one item more", "Add .batched(n), with n above 1 or pad=True"
 _BY_RANK = "counts each rank's items", "Leave it out, and count the steps in the loop"
@@ -37,9 +37,9 @@ class Loss(NamedTuple):
 
 
 class Promises(NamedTuple):
-    """The first loss of each promise. An `endless` stream's length counts as known, and its steps as equal."""
+    """The losses of each promise. An `endless` stream's length counts as known, and its steps as equal."""
 
-    lost: Mapping[str, Loss] = {}
+    lost: Mapping[str, tuple[Loss, ...]] = {}
     endless: bool = False
     batched: bool = False
     live_source: Any = None
@@ -50,7 +50,12 @@ class Promises(NamedTuple):
 
     def losing(self, stage: Any, reason: str, remedy: str, *promises: str) -> Promises:
         """Without these promises."""
-        return self._replace(lost={**dict.fromkeys(promises, Loss(stage, reason, remedy)), **self.lost})
+        loss = Loss(stage, reason, remedy)
+        return self._replace(lost={**self.lost, **{name: (*self.lost.get(name, ()), loss) for name in promises}})
+
+    def why_not(self, promise: str) -> str:
+        """The first few losses of a promise, in words."""
+        return " ".join(list(dict.fromkeys(map(str, self.lost.get(promise, ()))))[:3])
 
     def regaining(self, *promises: str, **changes: Any) -> Promises:
         """With these promises again."""
@@ -61,9 +66,8 @@ class Promises(NamedTuple):
         after = self.losing(stage, reason, remedy, POSITION, RESHARD, SAME_BATCHES)
         if self.endless and stays_endless:
             return after
-        after = after.regaining(EQUAL_STEPS, endless=False).losing(stage, reason, remedy, LENGTH)
-        stage, reason, remedy = after.lost[LENGTH]
-        return after.losing(stage, reason, f"{remedy}. Or add .end_together() or .with_epoch(n)", EQUAL_STEPS)
+        after = after.losing(stage, reason, remedy, LENGTH)
+        return after._replace(lost={**after.lost, EQUAL_STEPS: after.lost[LENGTH]}, endless=False)
 
 
 def of_source(source: Any, known: Known, resumable: bool, skips: bool, nodes: int) -> Promises:
@@ -74,7 +78,8 @@ def of_source(source: Any, known: Known, resumable: bool, skips: bool, nodes: in
         promises = Promises(live_source=source).losing(source, reason, "Save its items first", RESUME)
     if isinstance(source, Produced):
         if source.count is None or source.live:
-            promises = promises.uncounted(source, "has no count", "Pass count=, unless it is live")
+            why = ("is live", "Save its items first") if source.live else ("has no count", "Pass count=")
+            promises = promises.uncounted(source, *why)
         lost = (POSITION, RESHARD, SAME_BATCHES, RESUME)
         promises = promises.losing(source, "must be replayed", "Use sl.dataset(...).flat_map(...)", *lost)
     elif source.find(stages.ResampleShards):
@@ -103,10 +108,10 @@ def after_step(work: Any, skips: bool, promises: Promises) -> Promises:
 
 def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
     """What holds after a node of any other kind."""
-    lost = {name: loss for each in reversed(inputs) for name, loss in each.lost.items()}
+    lost = {name: losses for name in ALL if (losses := sum((each.lost.get(name, ()) for each in inputs), ()))}
     live = next((each.live_source for each in inputs if each.live_source), None)
     promises = Promises(lost, any(each.endless for each in inputs), any(each.batched for each in inputs), live)
-    if promises.batched and kind != "device":
+    if promises.batched and kind not in ("device", "slice", "epoch", "together"):
         promises = promises.losing(stage, "works on a rank's batches", "Batch last", SAME_BATCHES)
     if kind in ("slice", "epoch") or (kind == "batch" and stage.drop_last) or getattr(stage, "drop_short", 0) is True:
         promises = promises.losing(stage, "leaves samples out", "Do without that", ONCE)
@@ -122,9 +127,7 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
             return promises.losing(stage, *_BY_RANK, SAME_BATCHES).regaining(LENGTH, EQUAL_STEPS, endless=False)
         case "cycles" if stage.epochs != 1:
             promises = promises.losing(stage, "gives each sample once in every cycle", "Do without that", ONCE)
-            if stage.epochs is None:
-                return promises.regaining(LENGTH, EQUAL_STEPS, endless=True)
-            return promises._replace(endless=promises.endless and stage.epochs > 0)
+            return cycled(promises, stage.epochs)
         case "together":
             if stage.until == "first":
                 promises = promises.losing(stage, "leaves the longer ranks' last items out", 'Pass "last"', ONCE)
@@ -136,8 +139,8 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
         case "episodes":
             return promises.uncounted(stage, "deals whole episodes", "Use counts, pad=True and step=1", False)
         case "generator":
-            why = "works on the whole stream, and must be replayed", "Write it as an sl.stages.WindowStage"
-            return promises.uncounted(stage, *why, False).losing(stage, *why, RESUME)
+            promises = promises.losing(stage, "must be replayed", "Write it as an sl.stages.WindowStage", RESUME)
+            return promises.uncounted(stage, "makes an unknown number of items", _AHEAD_OF_TIME, False)
         case "mix":
             drawn = [each.endless for each, share in zip(inputs, stage.greatest_shares()) if share]
             endless = (all if stage.until == "first" else any)(drawn) and promises.holds(LENGTH)
@@ -145,9 +148,18 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
     return promises.regaining(LENGTH, EQUAL_STEPS) if promises.endless else promises
 
 
+def cycled(promises: Promises, cycles: int | None) -> Promises:
+    """What holds over so many cycles, or over endless ones."""
+    if cycles is None:
+        return promises.regaining(LENGTH, EQUAL_STEPS, endless=True)
+    return promises._replace(endless=promises.endless and cycles > 0)
+
+
 def _mixed(mix: stages.Mix, promises: Promises, draws_all: bool) -> Promises:
     if mix.until != "last" or set(mix.repeats or [1]) != {1} or not (draws_all and mix.ends_predictably()):
-        promises = promises.losing(mix, "cuts or repeats its sources", 'Pass until="last", and no weight of 0', ONCE)
+        promises = promises.losing(
+            mix, "cuts or repeats its sources", 'Keep until="last", no repeats and no weight of 0', ONCE
+        )
     if mix.exact:
         promises = promises.losing(mix, "fills each rank's batches", "Leave out exact=", SAME_BATCHES)
     if not mix.ends_predictably() and mix.until != "never":

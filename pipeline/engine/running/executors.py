@@ -224,8 +224,12 @@ class Executors:
         if node.pool not in self._pools:
             runner = Runner(self._stages, self._buffers, seeds_globals=False)
             pool = Threads(plan.workers, parallel, runner) if node.pool == "threads" else Processes(parallel, plan)
-            self._pools[node.pool] = pool
-            pool.start()
+            try:
+                pool.start()
+                self._pools[node.pool] = pool
+            except BaseException:
+                pool.close()
+                raise
         return self._pools[node.pool]
 
     def refresh(self) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 from shardline.engine.running.faults import Fault
 from shardline.engine.running.watchdog import Busy
 from shardline.sources.errors import is_fatal
-from shardline.sources.hashing import Numbers, spread
+from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.sources.limits import Limits
 from shardline.stages.base.buffers import BatchBuffers, BufferPool, Group, Work
 from shardline.stages.base.items import HOLE, Items, as_list
 from shardline.stages.base.randomness import Scope
-from shardline.stages.base.stage import parts
-from shardline.stages.base.values import fingerprints, size_of
+from shardline.stages.base.stage import is_part, parts
+from shardline.stages.base.values import fingerprint, fingerprints, key_in, size_of
 from shardline.stages.samples import Select
 
 TASK_BYTES = 16 << 20
@@ -72,10 +72,14 @@ class Rest(NamedTuple):
 
 @dataclass
 class Outcome:
-    """What came of some items. `origins` has each result's input, or is None if they match one to one."""
+    """What came of some items. `origins` has each result's input, or is None if they match one to one.
+
+    `made` has the origins and the ids of all that an expanding call made, though a later fault may cut the items short.
+    """
 
     items: Items
     origins: Numbers | None = None
+    made: tuple[Numbers, Seeds] | None = None
     reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
 
@@ -138,7 +142,7 @@ class Runner:
         start: int = 0,
     ) -> Outcome:
         """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
-        outcome = Outcome(items, origins)
+        outcome = Outcome(items, origins, None if origins is None else (origins, items.ids))
         for index, call in enumerate(calls):
             if not outcome.items:
                 break
@@ -150,7 +154,9 @@ class Runner:
                 if not faults or (call.skips and not is_fatal(faults[-1].error)):
                     outcome.rests.append(Rest(index, items[done:], origins[done:]))
                 outcome.items, outcome.origins = items[:done], origins[:done]
-            if stage.many or (faults and not (call.skips and getattr(stage, "leaves_holes", False))):  # type: ignore[attr-defined]
+            if faults and not call.skips:
+                outcome.rests.clear()  # They lie beyond the fault.
+            if stage.many or (faults and not (call.skips and is_part(stage, "leaves_holes"))):  # type: ignore[attr-defined]
                 _rearrange(outcome, values, faults, stage)
                 buffers = None
             else:
@@ -172,7 +178,7 @@ class Runner:
         results, faults, apply = list[Any](), [], stage.apply
         # A batch is one piece of work, however large.
         room, weighs = program.room, not program.member_calls and len(values) > 1
-        scope = Scope(self._seeds_globals and stage.runs_user_code, work.limits, program.reader)
+        scope = Scope(self._seeds_globals and stage.runs_user_code and stage.seeded, work.limits, program.reader)
         with scope.entered(), Busy(owner, lambda: [scope.label]):
             for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
                 if room < 0 and (origins is None or origins[len(results)] != origins[len(results) - 1]):
@@ -204,6 +210,12 @@ def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage:
     if stage.many and not isinstance(stage, Select):
         repeats = np.arange(len(origins)) - (np.cumsum(counts) - counts)[origins]
         ids = spread(spread(items.ids, counts[origins]), repeats)
-        items.own_ids = spread(ids, fingerprints(items.values, by_key=False)) if stage.runs_user_code else ids
+        if stage.runs_user_code:
+            given = zip(lists, as_list(outcome.items.values))
+            marks = [mark for made, item in given for mark in fingerprints([None if m is item else m for m in made])]
+        else:
+            marks = [0 if (key := key_in(value)) is None else fingerprint(key) for value in items.values]
+        items.own_ids = spread(ids, np.array(marks, np.uint64))
         items.seeds = np.where(repeats > 0, spread(items.seeds, -1 - repeats), items.seeds)
     outcome.items, outcome.origins = items, origins if outcome.origins is None else outcome.origins[origins]
+    outcome.made = (outcome.origins, items.ids) if stage.many else outcome.made
