@@ -120,7 +120,7 @@ class _Call:
                     yield self._input
 
     def _mark(self, value: Any) -> int:
-        """Tells an output from what another generator would give. It is taken at once, before later stages change it."""
+        """Tells an output from what another generator would give. It is taken before later stages change it."""
         if value is self._input or self._is_data:
             return self._input_id
         previous, self._key = self._key, key_in(value) or ""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shardline.engine.planning.promises import POSITION, Promises
+from shardline.engine.planning.promises import LENGTH, POSITION, Promises
 from shardline.sources.hashing import digest
 from shardline.sources.limits import Limits
 from shardline.stages.base.arguments import OnError
@@ -128,9 +128,13 @@ class Plan:
         return sum(isinstance(stage, Mix) for stage in self.stages[: node.number])
 
     def countable_parts(self) -> str:
-        """Which of the operators that have positions of their own are countable. `on_error` can change that."""
+        """A digest of what can be counted within, as far as positions and orders rest on it. `on_error` changes it."""
         plain = ("read", "teacher", "samples", "device", "lanes" * (self.layout.lanes == self.layout.world_size))
-        return digest([node.promises.holds(POSITION) for node in self.root.walk() if node.kind not in plain])[:6]
+        replayed = {id(inner) for node in self.root.walk() if node.kind == "generator" for inner in node.walk()}
+        nodes = [node for node in self.root.walk() if node.kind not in plain and id(node) not in replayed]
+        dealing = [node for node in nodes if node.kind in ("mix", "interleave", "concat", "cycles", "epoch")]
+        lengths = [upstream.promises.holds(LENGTH) for node in dealing for upstream in node.inputs]
+        return digest([[node.promises.holds(POSITION) for node in nodes], lengths])[:6]
 
     def numbers_in(self, *pools: Pool) -> set[int]:
         """The stages that have work in these pools."""
