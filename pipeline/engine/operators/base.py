@@ -203,5 +203,4 @@ class Stream:
     def rest(self) -> Chunks:
         """Every chunk that is left. The stream is closed with the generator."""
         with self:
-            while chunk := self.pull():
-                yield chunk
+            yield from iter(self.pull, None)  # A loop's variable would hold each chunk while the next is made.
