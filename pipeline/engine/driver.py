@@ -6,7 +6,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from shardline.engine.migration import notes_by_stage
+from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator
 from shardline.engine.operators.binding import bind
 from shardline.engine.operators.reader import Reader
@@ -118,7 +118,11 @@ class Driver:
         operator = self.bind(replace(ours, history=saved.history if saved.layout == ours.layout else []))
         if not saved.countable:
             self._check_uncountable(saved, ours, operator)
-            return replace(kept, notes=notes_by_stage(saved.notes, saved.settings, plan))
+            return (
+                kept
+                if saved.countable_parts
+                else replace(kept, notes=upgraded_notes(saved.notes, saved.settings, plan))
+            )
         if operator.countable and (saved.layout, saved.settings) == (ours.layout, ours.settings):
             return kept
         if ours.worker[1] > 1:
@@ -160,7 +164,8 @@ class Driver:
             free = stage is stages[-1] and operator.length is None
             if isinstance(stage, Mix):  # Positions in later cycles rest on each being as long as the first.
                 drawn = [list(map(bool, mix.greatest_shares())) for mix in (stage, stage.with_setting(setting))]
-                free = stage not in cycled or (stage.until != "first" and drawn[0] == drawn[1])
+                same = stage.until == "never" or (stage.until == "last" and drawn[0] == drawn[1])
+                free = stage not in cycled or same
             if setting != stage.setting() and not free:
                 raise StateError(
                     f"The state was saved with {stage.with_setting(setting)!r}, and here is {stage!r}. This pipeline "

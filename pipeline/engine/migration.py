@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shardline.engine.ordering.draws import note_name
+from shardline.engine.ordering.draws import OUTLASTS_COUNTS, note_name
 from shardline.engine.planning.plan import Node, Plan
 from shardline.sources.errors import ShardlineWarning, StateError
 from shardline.sources.hashing import digest
@@ -17,11 +17,13 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     return {"countable_parts": "", "loader_seed": saved.get("salt"), **saved}
 
 
-def notes_by_stage(notes: list[Any], settings: list[Any], plan: Plan) -> list[Any]:
+def upgraded_notes(notes: list[Any], settings: list[Any], plan: Plan) -> list[Any]:
     """The notes under today's names. Version 1 named a note by how its mixture looked, so that siblings shared one."""
     numbers = [number for number, stage in enumerate(plan.stages) if stage.setting() is not None]
     renamed, setting_of = dict(notes), dict(zip(numbers, settings))
     for node, path in _mixtures(plan.root, ()):
+        if node.stage.until == "first":
+            renamed[OUTLASTS_COUNTS] = True
         old = f"mix {digest([node.stage.signature(), node.stage.names, len(path)])[:6]} "
         for name, entries in ((name, entries) for name, entries in notes if name.startswith(old)):
             own = [entry for entry in entries if all(ours in (None, its) for ours, its in zip(path, entry[0][0]))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -165,21 +164,19 @@ class WindowStage(PipelineStage):
     def arrange(self, window: Items, seed: int) -> Items:
         """`run`, with the items' seeds and labels. A built-in stage defines this, to work on whole columns."""
         given, labels = as_list(window.values), as_list(window.labels)
+        # An item that is passed on is known by the first of the window that looks like it, so an earlier `map` may
+        # change. Whether two such items are one object depends on the pool, and must not count.
+        first_alike, number_of = dict[int, int](), {id(value): number for number, value in enumerate(given)}
+        alike = [first_alike.setdefault(mark, number) for number, mark in enumerate(fingerprints(given))]
         outputs = self.run(list(given))
         if not isinstance(outputs, Iterable) or isinstance(outputs, (dict, str, bytes)):
             raise UsageError(f"{self!r} must return or yield a window's items, not one {type(outputs).__name__}.")
-        values, number_of, uses = (
-            list(outputs),
-            {id(value): n for n, value in enumerate(given)},
-            Counter(map(id, given)),
-        )
-        # An item that is passed on is known by its number in the window, so an earlier `map` may change.
-        made = iter(fingerprints([value for value in values if uses[id(value)] != 1]))
-        marks = [number_of[id(value)] if uses[id(value)] == 1 else next(made) for value in values]
-        labels = [labels[number_of[id(value)]] if id(value) in number_of else None for value in values]
-        return Items(
-            values, spread(seed, np.arange(len(values))), labels, spread(window.digest(), np.array(marks, int))
-        )
+        values = list(outputs)
+        numbers = [number_of.get(id(value)) for value in values]
+        made = iter(fingerprints([value for value, number in zip(values, numbers) if number is None]))
+        marks = np.array([next(made) if number is None else alike[number] for number in numbers], int)
+        labels = [None if number is None else labels[number] for number in numbers]
+        return Items(values, spread(seed, np.arange(len(values))), labels, spread(window.digest(), marks))
 
     def signature(self) -> str:
         return f"{type(self).__name__}(window={self.window})"

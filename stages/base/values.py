@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
+from types import MappingProxyType
 from typing import Any
 from zlib import crc32
 
@@ -55,19 +57,21 @@ def fingerprint(value: Any) -> int:
     an augmentation may change at a resume.
     """
     exact, inexact = list[bytes](), list[Any]()
-    try:
+    with suppress(Exception):
         for leaf in [value] if type(value) is str else islice(_leaves(value, _DEEPEST), _WIDEST):
             if isinstance(leaf, (str, bytes)):
                 exact.append(ascii((len(leaf), leaf[:_ENDS], leaf[-_ENDS:])).encode())
             elif isinstance(leaf, (int, np.integer)):
                 exact.append(b"%x" % int(leaf))
-            elif "int" in (kind := str(getattr(leaf, "dtype", ""))) and (leaf.ndim <= 1 or "int8" not in kind):
-                exact.append(_some_elements(leaf, _WIDEST))
-            elif isinstance(leaf, float) or "float" in kind or "int" in kind:
+            elif (
+                "float" in (kind := str(getattr(leaf, "dtype", "")))
+                or isinstance(leaf, float)
+                or ("int8" in kind and getattr(leaf, "ndim", 0) > 1)
+            ):
                 inexact.append(leaf)
-        return crc32(b"|".join(exact or [_some_elements(leaf, _SAMPLED) for leaf in inexact]))
-    except Exception:
-        return 0
+            elif kind and kind != "object":
+                exact.append(_some_elements(leaf, _WIDEST))
+    return crc32(b"|".join(exact or [_some_elements(leaf, _SAMPLED) for leaf in inexact]))
 
 
 def _leaves(value: Any, depth: int) -> Iterator[Any]:
@@ -76,6 +80,10 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
         value = os.path.basename(value)
     elif isinstance(value, UserDict):
         value = value.data
+    elif kind is MappingProxyType:
+        value = dict(value)
+    elif isinstance(value, Mapping) and not isinstance(value, dict) and "__key__" in value:
+        value = value["__key__"]  # It may load its other fields only when asked.
     elif hasattr(kind, "__dataclass_fields__"):
         value = {name: getattr(value, name, None) for name in kind.__dataclass_fields__}
     elif not isinstance(value, (dict, list, tuple, str, bytes, int)) and not hasattr(kind, "dtype"):
@@ -94,6 +102,9 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 def _some_elements(leaf: Any, count: int) -> bytes:
     """The size and some elements of a float, an array or a tensor. Rounding differs from pool to pool."""
-    flat = np.array([leaf]) if isinstance(leaf, float) else leaf.reshape(-1)
-    some = flat[:: len(flat) // count + 1].tolist()
+    try:
+        flat = (leaf if hasattr(leaf, "reshape") else np.asarray(leaf)).reshape(-1)
+        some = flat[:: len(flat) // count + 1].tolist()
+    except Exception:  # A sparse tensor or the like.
+        return b""
     return repr((len(flat), [f"{each:.2g}" if isinstance(each, float) else each for each in some])).encode()

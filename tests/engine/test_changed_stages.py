@@ -2,12 +2,14 @@
 
 import random
 from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from shardsets import make_shards, stop_after
 
 import shardline as sl
@@ -240,3 +242,86 @@ def test_a_change_of_on_error_that_would_misread_the_position_is_refused(tmp_pat
     urls = make_shards(tmp_path, [30])
     with pytest.raises(sl.StateError, match="on_error has changed"):
         resumed(later(sl.shards(urls)), later(sl.shards(urls, on_error="skip")), 5)
+
+
+LARGE = np.zeros(5_000_000, np.uint8)
+
+
+@pytest.mark.parametrize("bad", [100, 130, 203])
+@pytest.mark.parametrize("shape", ["batches", "parts"])
+def test_a_fault_in_a_task_that_runs_out_of_room_loses_nothing(shape, bad):
+    def build(broken):
+        def check(number):
+            return 1 // 0 if number == broken else number
+
+        def load(number):
+            return number, LARGE if number > bad - 20 * (shape == "parts") else None
+
+        if shape == "batches":
+            return sl.dataset(range(300)).map(check).map(load).batched(2, collate=lambda rows: [n for n, _ in rows])
+        parts = sl.dataset(range(75)).flat_map(lambda n: range(4 * n, 4 * n + 4))
+        return parts.map(check).map(load).batched(1, collate=lambda rows: [rows[0][0]])
+
+    first, second, seen = build(bad), build(None), []
+    with pytest.raises(sl.DataError):
+        for batch in first:
+            seen += batch
+            state = first.state_dict()
+    second.load_state_dict(state)
+    assert seen + [number for batch in second for number in batch] == list(range(300))
+
+
+class Row(Mapping):
+    def __init__(self, number):
+        self._fields = {"__key__": str(number)}
+
+    def __getitem__(self, name):
+        return self._fields[name]
+
+    def __iter__(self):
+        return iter(self._fields)
+
+    def __len__(self):
+        return 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Row,
+        lambda n: MappingProxyType({"id": n}),
+        lambda n: np.array([str(n)]),
+        lambda n: {"adjacent": torch.eye(3, dtype=torch.int64).to_sparse(), "id": n},
+    ],
+)
+def test_a_changed_generator_is_noticed_whatever_it_gives(make):
+    with pytest.raises(sl.StateError, match="Generate"):
+        resumed(*(sl.generate(lambda step=step: map(make, range(0, 40, step))) for step in (1, 2)), 6)
+
+
+def test_objects_that_samples_share_do_not_cost_a_resume():
+    def echo(items):
+        for number in items:
+            yield from [{"__key__": str(number)}] * 3
+
+    def label(sample):
+        sample["seen"] = 1
+        return sample
+
+    prompts = [f"prompt {number}" for number in range(7)]
+    shared = sl.dataset(range(200)).map(lambda number: prompts[number % 7])
+    for before, after in (
+        (shared.compose(Reverse()), shared.parallel(1).compose(Reverse())),
+        [sl.dataset(range(300)).compose(echo).map(label) for _ in range(2)],
+    ):
+        after.load_state_dict(stop_after(before, 150)[1])
+        assert len(list(after)) in (50, 750)
+
+
+def test_an_endless_mixture_takes_a_weight_of_zero_at_a_resume():
+    def build(weights):
+        return sl.mix([sl.mock("a", 50), sl.mock("b", 50)], weights, until="never").select(bool).with_epoch(2000)
+
+    after = build([1, 0])
+    after.load_state_dict(stop_after(build([1, 1]), 100)[1])
+    assert list(after)[-500:] == ["a"] * 500

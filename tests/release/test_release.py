@@ -88,6 +88,17 @@ def test_random_pipelines_give_what_the_released_engine_gives(first, released, f
             hold_to(released[str(seed)], tree, legs, folder)
 
 
+def test_an_open_epoch_ends_by_the_rule_that_it_began_with():
+    def build():
+        sources = [sl.dataset(range(300)), sl.dataset(range(300, 600)).select(bool)]
+        return sl.mix(sources, [3, 1], until="first").shuffle(1000)
+
+    stored, pipeline = json.loads((HERE / "golden/until-first.json").read_text()), build()
+    pipeline.load_state_dict(stored["state"])
+    assert list(pipeline) == stored["rest"]
+    assert len(list(pipeline)) < 450
+
+
 def test_the_random_pipelines_are_not_mostly_refused(released):
     resumed = [records for records in released.values() if records[1]["items"] and "error" not in records[1]]
     assert len(resumed) > len(released) / 2

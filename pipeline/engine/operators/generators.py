@@ -95,7 +95,8 @@ class _Call:
 
     def __init__(self, node: Node, upstream: Operator | None, share: Share, scope: Scope) -> None:
         self._node, self._scope, self.ended = node, scope, False
-        self._input_id, self._waited, self._input, self._key = 0, 0.0, _NO_INPUT, ""
+        self._input_id, self._waited, self._input = 0, 0.0, _NO_INPUT
+        self._output, self._output_mark = _NO_INPUT, 0
         # A sequence is data, and no code. Later stages may have changed its elements in place.
         self._is_data = node.kind == "iterate" and isinstance(node.stage.items, Sequence)
         self._outputs: Generator[Any, None, None] = self._run(upstream) if upstream else node.stage.produce(share)
@@ -123,8 +124,10 @@ class _Call:
         """Tells an output from what another generator would give. It is taken before later stages change it."""
         if value is self._input or self._is_data:
             return self._input_id
-        previous, self._key = self._key, key_in(value) or ""
-        return self._input_id ^ fingerprint(value if self._key in ("", previous) else self._key)
+        if value is not self._output:  # One that is given again may have been changed by now.
+            key, known = key_in(value), (None, key_in(self._output), key_in(self._input))
+            self._output, self._output_mark = value, fingerprint(value if key in known else key)
+        return self._input_id ^ self._output_mark
 
     def gather(self, most: int, reader: Reader) -> tuple[list[Any], list[Any], list[int], Exception | None]:
         """Some outputs, the label of the last input before each, their marks, and the error that follows them."""

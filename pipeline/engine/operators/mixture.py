@@ -14,7 +14,7 @@ import numpy as np
 from shardline.engine.operators.base import Input, Operator, Stream, common_seed, history_key, own_seed
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.dealing import ENDLESS
-from shardline.engine.ordering.draws import DrawSchedule, WeightChanges, phases_of, source_totals
+from shardline.engine.ordering.draws import OUTLASTS_COUNTS, DrawSchedule, WeightChanges, phases_of, source_totals
 from shardline.engine.ordering.spans import Spans, measure, union
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position
@@ -88,7 +88,7 @@ class Mixture(Operator):
                 self._changes.reach(schedule.start(round_ + 1))
                 draws, allowed = schedule.allowed(round_, self._limits)
                 # A source with a count has run out at the first draw that its limit forbids.
-                last = self._stop_at_first and len(allowed) < len(draws)
+                last = self._stop_at_first and len(allowed) < len(draws) and OUTLASTS_COUNTS not in self.reader.notes
                 allowed = allowed[(allowed >= made) & ((allowed == np.arange(len(allowed))) | (not last))]
                 while len(allowed):
                     items, found, tried, after = sources.draw(draws[allowed[: self._at_once]], self._stop_at_first)

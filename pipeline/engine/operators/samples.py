@@ -112,7 +112,8 @@ class Samples(Operator):
             meter.blocked += (time.perf_counter() - start) * bool(executor.size)
             fault = self._account(outcome) or first.error
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
-                part = first.program._replace(calls=first.program.calls[rest.call :], origins=rest.origins)
+                calls = first.program.calls[rest.call :]
+                part = first.program._replace(calls=calls, origins=rest.origins, made=rest.made)
                 task, size = executor.submit(part, rest.items), len(rest.items)
                 running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, fault))
                 held, fault = held + size, None

@@ -120,6 +120,10 @@ def source_totals(mix: Mix, sizes: Numbers, drawn: int, lanes: int) -> Numbers:
     return totals.clip(0, np.floor(due(phases, end) + 1e-6).astype(np.int64))
 
 
+OUTLASTS_COUNTS = "only a source without a count ends a mixture"
+"""The note of an epoch that began with a state of version 1, whose positions rest on that rule of until="first"."""
+
+
 def note_name(mixture: int, lane: int) -> str:
     """The name of a mixture's note. It leaves the cycle out, so that notes do not pile up."""
     return f"mix {mixture} {lane}"

@@ -28,6 +28,8 @@ SLICE = 32
 """The most samples of a batch that go through the stages together, so that they stay in the cache."""
 _QUICK_SECONDS = 30e-6  # Samples that take less are small, and many more fit.
 
+Made = tuple[Numbers, Seeds]
+
 
 class Call(NamedTuple):
     """A plan's `Step`, in the form that is sent to a worker."""
@@ -42,7 +44,7 @@ class Program(NamedTuple):
     """`calls` run on each item. If the items are groups, `member_calls` run on their members first.
 
     User code that has made `room` bytes stops there, and leaves the other items to another task. That task has
-    their `origins`: for each, the number of the first task's item that it came from.
+    their `origins` (for each, the number of the first task's item that it came from) and their part of `made`.
     """
 
     calls: list[Call]
@@ -51,6 +53,7 @@ class Program(NamedTuple):
     reader: tuple[int, int]
     room: int
     origins: Numbers | None = None
+    made: Made | None = None
 
 
 class Report(NamedTuple):
@@ -68,6 +71,7 @@ class Rest(NamedTuple):
     call: int
     items: Items
     origins: Numbers
+    made: Made | None = None
 
 
 @dataclass
@@ -79,7 +83,7 @@ class Outcome:
 
     items: Items
     origins: Numbers | None = None
-    made: tuple[Numbers, Seeds] | None = None
+    made: Made | None = None
     reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
 
@@ -129,7 +133,8 @@ class Runner:
         kept, origins = np.array(list(groups), np.int64), _origins(items, program.origins)
         outcome = self.calls(program, program.calls, items.pick(kept).holding(list(groups.values())), origins[kept])
         outcome.reports[:0] = reports
-        outcome.rests += [Rest(0, items[len(slices) :], origins[len(slices) :])] * (len(slices) < len(items))
+        if len(slices) < len(items) and not any(report.faults and not report.call.skips for report in outcome.reports):
+            outcome.rests.insert(0, Rest(0, items[len(slices) :], origins[len(slices) :]))
         return outcome
 
     def calls(
@@ -142,7 +147,7 @@ class Runner:
         start: int = 0,
     ) -> Outcome:
         """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
-        outcome = Outcome(items, origins, None if origins is None else (origins, items.ids))
+        outcome = Outcome(items, origins, program.made)
         for index, call in enumerate(calls):
             if not outcome.items:
                 break
@@ -152,7 +157,8 @@ class Runner:
             if len(values) < len(items):
                 done, origins = len(values), _origins(items, outcome.origins)
                 if not faults or (call.skips and not is_fatal(faults[-1].error)):
-                    outcome.rests.append(Rest(index, items[done:], origins[done:]))
+                    made = outcome.made and (outcome.made[0][done:], outcome.made[1][done:])
+                    outcome.rests.append(Rest(index, items[done:], origins[done:], made))
                 outcome.items, outcome.origins = items[:done], origins[:done]
             if faults and not call.skips:
                 outcome.rests.clear()  # They lie beyond the fault.
