@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest -q
+# The tests start hundreds of processes, which would each compile the package if no bytecode were kept.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
+SPREAD := -n auto --maxprocesses 8 --dist loadfile
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT = $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq
 
@@ -25,7 +27,7 @@ demo: $(VENV)/.demo  ## Pack real images, then train on them from disk and over 
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test $(RELEASED)  ## Run the tests that need no server or framework
-	$(PYTEST) -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) $(SPREAD) $(ARGS)
 
 test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 	@command -v nginx >/dev/null || test -x /usr/sbin/nginx || { $(APT) nginx-light; }
@@ -34,9 +36,9 @@ test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.test  ## Test with a Ray cluster, a browser and a freshly installed wheel
+test-slow: $(VENV)/.test $(RELEASED)  ## Test more seeds, whole training runs, Ray, a browser and a fresh wheel
 	@command -v chromium >/dev/null || { $(APT) chromium; }
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) $(SPREAD) -m slow $(ARGS)
 
 test-cuda: $(VENV)/.test  ## Test on a GPU
 	$(PYTEST) -m cuda $(ARGS)

@@ -5,6 +5,7 @@ import json
 import tarfile
 
 import numpy as np
+import pytest
 
 import shardline as sl
 
@@ -65,3 +66,9 @@ def stop_after(pipeline, steps):
     state = through_json(pipeline.state_dict())
     iterator.close()
     return items, state
+
+
+def seeds(count, quick=None):
+    """Parameters for a property test. `make test` runs the first few, and `make test-slow` the others."""
+    quick = count // 4 if quick is None else quick
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]

@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import shardline as sl
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distill.py"
 
 
+@pytest.mark.slow
 def test_the_student_learns_the_digits_from_the_store(tmp_path):
     command = [sys.executable, EXAMPLE, tmp_path, "--epochs", "4", "--recorded", "2"]
     run = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.slow
 import torch
 from launching import EVERYTHING, EXAMPLES, SIZES, check_epochs, reports, run, samples, started, torchrun
 from shardsets import make_shards

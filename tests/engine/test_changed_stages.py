@@ -10,7 +10,7 @@ from types import MappingProxyType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from shardsets import make_shards, stop_after
+from shardsets import make_shards, seeds, stop_after
 
 import shardline as sl
 
@@ -58,7 +58,7 @@ PACKING = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_a_changed_filter(seed):
     r, outcomes = random.Random(seed), Counter()
     for _ in range(25):

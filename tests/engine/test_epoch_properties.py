@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch.utils.data._utils.worker as torch_worker
-from shardsets import flat, make_shards, numbers, stop_after, through_json
+from shardsets import flat, make_shards, numbers, seeds, stop_after, through_json
 
 import shardline as sl
 
@@ -59,7 +59,7 @@ def read_with_workers(make, workers):
     return [hand[step] for step in range(max(map(len, hands))) for hand in hands if step < len(hand)]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_every_sample_once_and_equal_steps(tmp_path, seed):
     case = Case(seed, tmp_path)
     r = case.random
@@ -75,7 +75,7 @@ def test_every_sample_once_and_equal_steps(tmp_path, seed):
             assert len({len(batches) for batches in ranks}) == 1
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 def test_drop_last_and_padding_give_equal_full_batches(tmp_path, seed):
     case = Case(seed, tmp_path, COUNTED)
     world, workers, size = case.random.randint(1, 6), case.random.choice([0, 2]), case.random.randint(1, 5)
@@ -95,7 +95,7 @@ def test_drop_last_and_padding_give_equal_full_batches(tmp_path, seed):
             assert len(set(flat(batches))) == steps * size * world
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", seeds(25))
 def test_lanes_give_the_same_global_batches_on_any_world_size(tmp_path, seed):
     case = Case(seed, tmp_path, COUNTED)
     case.nodes, whole, workers = False, 6 * case.random.randint(2, 3), case.random.choice([0, 0, 2])
@@ -145,7 +145,7 @@ STAGES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", seeds(90))
 def test_resume_at_any_step_gives_the_same_batches(tmp_path, seed):
     case = Case(seed, tmp_path)
     r = case.random
@@ -188,7 +188,7 @@ ELASTIC = {
 }
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", seeds(48))
 def test_the_rest_of_an_epoch_comes_once_on_other_worlds_and_batch_sizes(tmp_path, seed):
     case = Case(seed, tmp_path, COUNTED)
     r = case.random
@@ -213,7 +213,7 @@ def test_the_rest_of_an_epoch_comes_once_on_other_worlds_and_batch_sizes(tmp_pat
     assert Counter(seen) == Counter(list(range(case.total)) * copies * (1 + batches_repeat))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_the_same_lanes_keep_the_global_batches_over_a_new_world_size(tmp_path, seed):
     case = Case(seed, tmp_path, COUNTED)
     case.nodes = False
@@ -227,7 +227,7 @@ def test_the_same_lanes_keep_the_global_batches_over_a_new_world_size(tmp_path, 
     assert [sorted(flat([batch, *second[step : step + 1]])) for step, batch in enumerate(first)] == unbroken[steps:]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_keys_and_skip_agree_with_the_batches(tmp_path, seed):
     case = Case(seed, tmp_path, ("offsets",))
     build, workers = ELASTIC[case.random.choice(sorted(ELASTIC))][0], case.random.choice([0, 0, 2])
@@ -246,7 +246,7 @@ def test_keys_and_skip_agree_with_the_batches(tmp_path, seed):
     assert flat(skipping) == flat(list(make())[2:])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_with_epoch_gives_n_items_per_rank_whatever_the_workers(tmp_path, seed):
     case = Case(seed, tmp_path)
     world, workers, length = case.random.randint(1, 4), case.random.choice([0, 2, 3]), case.random.randint(0, 25)

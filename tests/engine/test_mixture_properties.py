@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from shardsets import stop_after
+from shardsets import seeds, stop_after
 
 import shardline as sl
 
@@ -48,7 +48,7 @@ class Tree:
         return share
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", seeds(14))
 def test_each_source_keeps_its_share_through_cycles_and_resumes(seed, tmp_path):
     tree, seen, state = Tree(seed, tmp_path, varying=True), [], None
     world = tree.random.choice([1, 2])
@@ -67,7 +67,7 @@ def test_each_source_keeps_its_share_through_cycles_and_resumes(seed, tmp_path):
     assert all(abs(counts[leaf] / 1200 - tree.share(leaf)) < 0.04 for leaf in range(len(tree.sizes)))
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", seeds(14))
 def test_every_sample_comes_once_although_one_mixture_changes_its_weights(seed, tmp_path):
     tree, seen = Tree(seed, tmp_path, varying=False), []
     world, weights = tree.random.choice([1, 2]), list(tree.weights)

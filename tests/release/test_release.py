@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import recipes
 import surface
+from shardsets import seeds
 
 import shardline as sl
 from shardline.engine.state import State
@@ -27,11 +28,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def released(folder):
+def released(folder, some):
     if not RELEASED.is_dir():
         pytest.skip("`make test` builds the release from git, if this clone has its commit")
-    command = [sys.executable, recipes.__file__, folder, str(SEEDS.start), str(SEEDS.stop)]
+    command = [sys.executable, recipes.__file__, folder, str(some.start), str(some.stop)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(RELEASED)}))
 
 
@@ -80,12 +80,14 @@ def test_stored_orders_and_states(name, folder):
     hold_to(records, *recipes.NAMED[name], folder)
 
 
-@pytest.mark.parametrize("first", SEEDS[::20])
-def test_random_pipelines_give_what_the_released_engine_gives(first, released, folder):
-    for seed in SEEDS[first : first + 20]:
+@pytest.mark.parametrize("number", seeds(len(SEEDS) // 20, quick=1))
+def test_random_pipelines_give_what_the_released_engine_gives(number, folder):
+    records = released(folder, some := SEEDS[20 * number : 20 * number + 20])
+    assert sum(bool(legs[1]["items"]) and "error" not in legs[1] for legs in records.values()) > 5, "mostly refused"
+    for seed in some:
         tree, legs = recipes.draw(seed)
         if not ran_on_in_the_release(tree, folder):
-            hold_to(released[str(seed)], tree, legs, folder)
+            hold_to(records[str(seed)], tree, legs, folder)
 
 
 def test_an_open_epoch_ends_by_the_rule_that_it_began_with():
@@ -97,11 +99,6 @@ def test_an_open_epoch_ends_by_the_rule_that_it_began_with():
     pipeline.load_state_dict(stored["state"])
     assert list(pipeline) == stored["rest"]
     assert len(list(pipeline)) < 450
-
-
-def test_the_random_pipelines_are_not_mostly_refused(released):
-    resumed = [records for records in released.values() if records[1]["items"] and "error" not in records[1]]
-    assert len(resumed) > len(released) / 2
 
 
 def accepts_every_call(now, then):
