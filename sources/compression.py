@@ -10,8 +10,9 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, Protocol
 
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, LimitError, UsageError
 from shardline.sources.extras import require
+from shardline.sources.limits import Limits
 
 SUFFIXES = {
     ".gz": "gzip",
@@ -32,6 +33,14 @@ _MAGIC = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
     "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),  # text may well start with "BZh"
 }
+_UNSUPPORTED = {
+    "lz4": re.compile(rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18"),
+    "lzma": re.compile(rb"\x5d\0\0..\xff{8}", re.DOTALL),
+    "lzip": re.compile(rb"LZIP\x01"),
+    "lzop": re.compile(rb"\x89LZO\0"),
+    "compress (.Z)": re.compile(rb"\x1f\x9d[\x89-\x90]"),
+}
+_ZSTD_WINDOWS = 1 << 10, 1 << 31  # the least and the most that the library can be set to
 _INPUT_BYTES = 1 << 19  # zlib copies whatever input a call leaves over
 _OUTPUT_BYTES = 1 << 20
 
@@ -56,9 +65,19 @@ class CompressionError(DataError):
     """Compressed data is cut or damaged. Nothing after that point can be read."""
 
 
+class _WindowError(CompressionError, LimitError):
+    """Compressed data needs more memory than the limit allows."""
+
+
 def detect(head: bytes) -> str | None:
     """Name the compression of data whose first `HEAD_BYTES` or more are `head`, if it has one."""
     return next((kind for kind, magic in _MAGIC.items() if magic.match(head)), None)
+
+
+def unsupported(head: bytes) -> str | None:
+    """What a file is, and the remedy, if it starts like a compression that is not read."""
+    kind = next((kind for kind, magic in _UNSUPPORTED.items() if magic.match(head)), None)
+    return kind and f"compressed with {kind}. Recompress it with gzip, zstd, xz or bzip2"
 
 
 def from_suffix(name: str) -> str | None:
@@ -91,10 +110,11 @@ class Decompressed(io.RawIOBase):
         stream: The raw bytes, from their start.
         name: The file's name for messages, free of credentials.
         head: Bytes that were already taken from the start of `stream`.
+        limits: `zstd_window_bytes` applies.
     """
 
-    def __init__(self, stream: Pieces, name: str, head: bytes = b"") -> None:
-        self._stream, self._name = stream, name
+    def __init__(self, stream: Pieces, name: str, head: bytes = b"", limits: Limits = Limits()) -> None:  # noqa: B008
+        self._stream, self._name, self._limits = stream, name, limits
         self._input = _Input(stream, head)
         self._output: Iterator[bytes] | None = None
         self._kind: str | None = None
@@ -120,7 +140,7 @@ class Decompressed(io.RawIOBase):
         if self._failure:
             raise self._failure
         if self._output is None:
-            self._output = _zstd_frames(self._input) if kind == "zstd" else _members(self._input, kind)
+            self._output = self._zstd_frames() if kind == "zstd" else _members(self._input, kind)
         try:
             return memoryview(next(self._output, b""))
         except _Broken as error:
@@ -129,6 +149,33 @@ class Decompressed(io.RawIOBase):
                 "Copy or download the file again."
             )
             raise self._failure from None
+        except CompressionError as error:
+            self._failure = error
+            raise
+
+    def _zstd_frames(self) -> Iterator[bytes]:
+        zstandard = require("zstandard", "zstd")
+        framed, (least, most) = _ZstdFraming(self._input), _ZSTD_WINDOWS
+        allowed = min(max(self._limits.zstd_window_bytes, least), most)
+        codec = zstandard.ZstdDecompressor(max_window_size=allowed)
+        reader = codec.stream_reader(framed, _INPUT_BYTES, read_across_frames=True)
+        try:
+            while output := reader.read(_OUTPUT_BYTES):
+                yield output
+        except zstandard.ZstdError as error:
+            if framed.window > allowed and "too much memory" in str(error):
+                higher = f", or pass limits=sl.Limits(zstd_window_bytes={framed.window})" * (framed.window <= most)
+                raise _WindowError(
+                    f"{self._name}: its zstd window of {framed.window:,} bytes is over the limit "
+                    f"zstd_window_bytes={allowed:,}. Compress the data again with a smaller --long{higher}."
+                ) from None
+            if "Dictionary mismatch" in str(error):
+                raise CompressionError(
+                    f"{self._name} was compressed with a zstd dictionary. Decompress it with `zstd -d -D DICTIONARY`."
+                ) from None
+            raise _Broken(f"damaged ({error})") from None
+        if not framed.between_frames:
+            raise _Broken("cut short")
 
     def readable(self) -> bool:
         return True
@@ -205,27 +252,17 @@ def _members(source: _Input, kind: str) -> Iterator[bytes]:
             data = bytes(more).lstrip(b"\0")
 
 
-def _zstd_frames(source: _Input) -> Iterator[bytes]:
-    zstandard = require("zstandard", "zstd")
-    framed = _ZstdFraming(source)
-    reader = zstandard.ZstdDecompressor().stream_reader(framed, _INPUT_BYTES, read_across_frames=True)
-    try:
-        while output := reader.read(_OUTPUT_BYTES):
-            yield output
-    except zstandard.ZstdError as error:
-        raise _Broken(f"damaged ({error})") from None
-    if not framed.between_frames:
-        raise _Broken("cut short")
-
-
 class _ZstdFraming:
     """Follows the frames that pass through it.
 
     zstandard's only reader with bounded output takes the end of its input for the end of a frame.
+
+    Attributes:
+        window: The most memory that a frame so far has asked for.
     """
 
     def __init__(self, source: _Input) -> None:
-        self._source = source
+        self._source, self.window = source, 0
         self._steps = self._follow()
         self._skip, self._need = next(self._steps)
         self._field = b""
@@ -235,10 +272,18 @@ class _ZstdFraming:
         return self._at_magic and not self._skip and not self._field
 
     def read(self, size: int) -> bytes:
-        data, at = bytes(self._source.take(size)), 0
+        while data := bytes(self._source.take(size)):
+            if frames := self._without_padding(data):
+                return frames
+        return b""
+
+    def _without_padding(self, data: bytes) -> bytes:
+        at = 0
         while at < len(data):
             skipped = min(self._skip, len(data) - at)
             self._skip, at = self._skip - skipped, at + skipped
+            if self.between_frames and data[at : at + 1] == b"\0":  # tar and tape drives pad with zeros
+                data = data[:at] + data[at:].lstrip(b"\0")
             part = data[at : at + self._need - len(self._field)]
             self._field, at = self._field + part, at + len(part)
             if len(self._field) == self._need:
@@ -257,8 +302,15 @@ class _ZstdFraming:
                 skip = yield 0, 4
                 continue
             flags = yield 0, 1
-            single_segment = flags >> 5 & 1
-            skip = 1 - single_segment + (0, 1, 2, 4)[flags & 3] + (single_segment, 2, 4, 8)[flags >> 6]
+            dictionary_bytes = (0, 1, 2, 4)[flags & 3]
+            if flags >> 5 & 1:  # a single segment, whose window is its content's size
+                window = (yield dictionary_bytes, 1 << (flags >> 6)) + 256 * (flags >> 6 == 1)
+                skip = 0
+            else:
+                code = yield 0, 1
+                window = (8 + (code & 7)) << (7 + (code >> 3))
+                skip = dictionary_bytes + (0, 2, 4, 8)[flags >> 6]
+            self.window = max(self.window, window)
             block = 0
             while not block & 1:
                 block = yield skip, 3

@@ -18,6 +18,8 @@ class Limits:
         field_bytes: One field after decompression (`.gz`, `.npz`).
         image_pixels: Width times height of one image or video frame.
         brace_expansion: URLs that one pattern expands to.
+        zstd_window_bytes: The memory that reading one zstd file takes. The default is the most that zstd
+            allows, that of `zstd --long=31`.
     """
 
     member_bytes: int = 10 << 30
@@ -26,6 +28,7 @@ class Limits:
     field_bytes: int = 2 << 30
     image_pixels: int = 1 << 28
     brace_expansion: int = 5_000_000
+    zstd_window_bytes: int = 2 << 30
 
     def check(self, name: str, value: int, what: str) -> None:
         # For the readers, and no part of the API: `value` measures `what`, and must keep to the limit `name`.

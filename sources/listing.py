@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from shardline.sources import compression
 from shardline.sources.codecs.charset import sniff_charset
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.extras import require
@@ -38,7 +39,7 @@ def decode_saved(data: bytes, name: str) -> str:
     try:
         return data[mark:].decode(encoding).lstrip("\ufeff").rstrip("\x1a")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, mark + error.start) + 1
+        line = _last_line(data[mark : mark + error.start].decode(encoding, "replace"))
     if encoding == "utf-8" and not mark and not _UTF8_SEQUENCE.search(data):
         try:
             text = data.decode("cp1252")
@@ -49,6 +50,11 @@ def decode_saved(data: bytes, name: str) -> str:
             warnings.warn(message, ShardlineWarning, stacklevel=2)
             return text
     raise DataError(f"{name}, line {line}: the text is not {encoding.upper()}, or mixes encodings. Save it as UTF-8.")
+
+
+def _last_line(text: str) -> int:
+    """The number of the line in which `text` ends."""
+    return text.count("\n") + text.count("\r") - text.count("\r\n") + 1
 
 
 def read_rows(data: bytes, name: str, expected: Collection[str], is_data: Callable[[str], bool]) -> list[Row]:
@@ -64,9 +70,14 @@ def read_rows(data: bytes, name: str, expected: Collection[str], is_data: Callab
         return _parquet(data, name)
     if data.startswith(_WORKBOOKS):
         raise DataError(f"{name} is a workbook or a zip file. Save the sheet as CSV, or unpack it.")
+    if kind := compression.detect(data):
+        raise DataError(f"{name} is compressed with {kind}. Decompress it.")
     text = decode_saved(data, name)
-    if "\0" in text:
-        raise DataError(f"{name} is not CSV, JSON Lines or Parquet: it holds NUL bytes.")
+    if (at := text.find("\0")) >= 0:
+        raise DataError(
+            f"{name}, line {_last_line(text[:at])}: there is a NUL character, which no CSV or JSON Lines file holds. "
+            "Remove it, or export the table again."
+        )
     if _JSON_START.match(text):
         return _json(text, name)
     return _delimited(text, name, expected, is_data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -20,9 +20,18 @@ def fields_of(sample: Any) -> Mapping[str, Any]:
     return sample
 
 
+def own_name(sample: Container[str], name: str) -> str:
+    """`name` as the sample spells it. A tar's fields are in lower case, whatever its files are called."""
+    return name.lower() if name not in sample and name.lower() in sample else name
+
+
 def find_field(sample: Any, alternatives: str) -> str | None:
-    """The first of the names in `"jpg;png"` that the sample has."""
-    return next((name for name in alternatives.split(";") if name in fields_of(sample)), None)
+    """The first of the names in `"jpg;png"` that the sample has, or else the first that it has in lower case."""
+    fields = fields_of(sample)
+    for name in alternatives.split(";"):
+        if name in fields:
+            return name
+    return next((name for name in alternatives.lower().split(";") if name in fields), None)
 
 
 def get_field(sample: Any, alternatives: str, defaults: Mapping[str, Any] | None = None) -> Any:
@@ -123,15 +132,13 @@ class Rename(SampleStage):
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         old = {name for names in self.names.values() for name in names.split(";")}
-        return [
-            {
-                name: v
-                for name, v in fields_of(sample).items()
-                if name.startswith("__") or (self.keep and name not in old)
-            }
-            | {new: get_field(sample, names) for new, names in self.names.items()}
-            for sample in values
-        ]
+        capitals = [names for names in self.names.values() if names != names.lower()]
+        renamed = []
+        for sample in map(fields_of, values):
+            gone = old | {find_field(sample, names) for names in capitals} if capitals else old
+            kept = {name: v for name, v in sample.items() if name.startswith("__") or (self.keep and name not in gone)}
+            renamed.append(kept | {new: get_field(sample, names) for new, names in self.names.items()})
+        return renamed
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -73,7 +73,9 @@ def _contents(shard: Shard) -> tuple[ShardInfo, _Rows]:
             for start in range(0, entry.samples, _ROWS):
                 stop = min(start + _ROWS, entry.samples)
                 table = indexed.table(start, stop)
-                for key, members in zip(table.keys(start, stop), table.members(start, stop)):
+                keys, samples = table.keys(start, stop), table.members(start, stop)
+                indexed.warn_if_merged(keys, samples)
+                for key, members in zip(keys, samples):
                     yield key, {member.field: member.size for member in members}
 
         flags = bool(entry.flags & CHECKSUMS), bool(entry.flags & COMPRESSED)

@@ -12,6 +12,7 @@ from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import Decompressed
 from shardline.sources.errors import ShardlineWarning
 from shardline.sources.formats.files import File, describe_files
+from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage
 
 # Small enough for a run's objects to be still in the processor's cache when they are used.
@@ -49,13 +50,13 @@ class Content:
     They go on to the end of the file, but little is fetched past `stop` until it is wanted.
     """
 
-    def __init__(self, storage: Storage, file: File, start: int = 0, stop: int | None = None) -> None:
+    def __init__(self, storage: Storage, file: File, limits: Limits, start: int = 0, stop: int | None = None) -> None:
         self._storage, self._file, self._position = storage, file, start
         self._stream: Any
         if file.plain:
             self._open(None if stop is None else max(0, stop - start) + _OVERSHOOT)
         else:
-            self._stream = Decompressed(storage.open(file.url), file.name)
+            self._stream = Decompressed(storage.open(file.url), file.name, limits=limits)
 
     def _open(self, length: int | None) -> None:
         size = self._file.size or 0

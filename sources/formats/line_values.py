@@ -14,6 +14,7 @@ from shardline.sources.codecs.text import (
     parse_strict_json,
     parse_strict_json_series,
 )
+from shardline.sources.compression import unsupported
 from shardline.sources.errors import DataError
 from shardline.sources.formats import _lines
 from shardline.sources.formats.files import impostor
@@ -24,6 +25,9 @@ BLANK = object()
 
 _ARRAY = "one JSON array, not JSON Lines. `jq -c '.[]'` puts each value on a line."
 _PRETTY = "pretty-printed JSON, not JSON Lines. `jq -c .` puts each value on a line."
+# JSON spells a character past U+FFFF as two escapes, a high and then a low one. This finds either by itself.
+_HIGH, _LOW = r"\\ud[89ab]..", r"\\ud[c-f].."
+_LONE_SURROGATE = re.compile(rf"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,13 @@ class TextValues:
             ) from None
         return text if self.keep_blank or text.strip() else BLANK
 
+    def has_lone_surrogate(self, line: bytes, encoding: str) -> bool:
+        """Whether the value may hold text that cannot be encoded. `parse_all` takes no such line."""
+        return False
+
     def mistaken(self, head: bytes, charset: Charset) -> str | None:
         """What the file that starts with `head` is, and the remedy, if it is not of this format."""
-        return impostor(head)
+        return f"{compressed}." if (compressed := unsupported(head)) else impostor(head)
 
     def vet(self, batches: Iterator[Lines], encoding: str) -> tuple[str | None, Iterator[Lines]]:
         """The same as `mistaken` for what the head cannot show, and all of the file's `batches` again."""
@@ -87,13 +95,16 @@ class JsonValues(TextValues):
         text = super().parse(line, encoding)
         return BLANK if text is BLANK else parse_json(text)
 
+    def has_lone_surrogate(self, line: bytes, encoding: str) -> bool:
+        return b"\\" in line and bool(_LONE_SURROGATE.search(line.decode(encoding, "replace")))
+
     def mistaken(self, head: bytes, charset: Charset) -> str | None:
         text = head[charset.mark :].decode(charset.encoding, "replace").lstrip()
         if re.match(r"\[\s*[\r\n]|\[.*[}\]],[ \t]*[\r\n]+\s*[{\[].*[}\]][,\]][ \t]*([\r\n]|$)", text):
             return _ARRAY
         if re.match(r'\{[ \t]*[\r\n]+\s*"|\{.*[,{\[][ \t]*[\r\n]+[ \t]+\S', text):
             return _PRETTY
-        return impostor(head)
+        return super().mistaken(head, charset)
 
     def vet(self, batches: Iterator[Lines], encoding: str) -> tuple[str | None, Iterator[Lines]]:
         # What json.dump() makes of a list would pass for a dataset of one sample.

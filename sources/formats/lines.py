@@ -15,6 +15,7 @@ from shardline.sources.formats.content import Content, ScannedCatalog, peek, ski
 from shardline.sources.formats.files import KEYS_PER_FILE, File, list_files, with_compressed
 from shardline.sources.formats.line_values import BLANK, JsonValues, TextValues
 from shardline.sources.formats.newlines import Charset, Lines, choose_charset, normal_encoding, split_lines
+from shardline.sources.formats.places import PlacedKey
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
 
@@ -128,11 +129,11 @@ class _LinesCatalog(ScannedCatalog):
         file, charset, start, stop = chosen = self._parts[part]
         start = max(start, cursor - file.first_key)
         if charset is None:
-            content, offset = Content(self._storage, file), 0
+            content, offset = Content(self._storage, file, self._options.limits), 0
         else:
             # Only the character before `start` can tell whether a line starts there.
             offset = max(charset.mark, (start - 1) // charset.unit * charset.unit)
-            content = Content(self._storage, file, offset, stop)
+            content = Content(self._storage, file, self._options.limits, offset, stop)
         return Reading(self._runs(chosen._replace(start=start), iter(content), offset), content.close)
 
     def _runs(self, part: _Part, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
@@ -178,7 +179,7 @@ class _LinesCatalog(ScannedCatalog):
         values = self._options.values.parse_all(lines, charset.encoding)
         if values is not None:
             return Run(values, edges[:-1], nbytes, edges[1:])
-        values, kept, damaged = [], [], False
+        values, kept, keys, damaged = [], [], [], False
         for number, line in enumerate(lines.each()):
             try:
                 value = self._options.values.parse(line, charset.encoding)
@@ -187,7 +188,11 @@ class _LinesCatalog(ScannedCatalog):
             if value is not BLANK:
                 values.append(value)
                 kept.append(number)
-        return Run(values, [edges[n] for n in kept], nbytes, [edges[n + 1] for n in kept], damaged)
+                key = edges[number]
+                if self._options.values.has_lone_surrogate(line, charset.encoding):
+                    key = PlacedKey(key, functools.partial(place, passed + number, key))
+                keys.append(key)
+        return Run(values, keys, nbytes, [edges[n + 1] for n in kept], damaged)
 
     def _refuse(self, file: File, problem: str | None) -> None:
         if problem and self._options.check_format:
@@ -212,7 +217,7 @@ class _LinesCatalog(ScannedCatalog):
         if offset - start > (_COUNT_LOCAL if self._storage.is_local(file.url) else _COUNT_REMOTE):
             return None
         if start < offset:
-            with closing(Content(self._storage, file, start, offset)) as content:
+            with closing(Content(self._storage, file, self._options.limits, start, offset)) as content:
                 for batch in split_lines(iter(content), start, charset):
                     count += int(np.searchsorted(batch.edges[1:], offset, side="right"))
                     if batch.stop >= offset:

@@ -60,7 +60,7 @@ class _Framed(ScannedCatalog):
     def scan(self, part: int, cursor: int) -> Reading:
         file = self._files[part]
         offset = max(0, cursor - file.first_key)
-        content = Content(self._storage, file, offset if file.plain else 0)
+        content = Content(self._storage, file, self._limits, offset if file.plain else 0)
         return Reading(self._runs(file, iter(content), offset), content.close)
 
     def _runs(self, file: File, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:

@@ -20,6 +20,7 @@ from shardline.sources.shards.pages import PageCache
 from shardline.sources.shards.ranges import RangeRequest
 from shardline.sources.shards.shard import IndexedShard
 from shardline.sources.shards.sidecar import CHECKSUMS, COMPRESSED, INDIRECT, KEYS, MEMBERS, PAGE, Entry
+from shardline.sources.shards.split_tars import refuse_parts
 from shardline.sources.storage import Storage, Transport, Urls, basename, redact
 
 Runner = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
@@ -74,6 +75,7 @@ def build_index(
             _home(distinct[folder.parts[0]], out)
             if len(set(folder.names)) < len(folder.names):
                 raise UsageError(f"Shards in {redact(folder.url)} differ only in their query, so cannot be indexed.")
+        refuse_parts(storage, distinct, folders)
         task = partial(_task, storage, options, out, checksums, overwrite)
         results: dict[str, Entry | DataError] = dict(run(task, distinct))
         for folder in folders:
@@ -148,6 +150,8 @@ def _fitting(storage: Storage, url: str, options: tar.TarOptions, home: str, che
         table = shard.table(0, entry.samples)
         for kind in (KEYS, MEMBERS):
             table.load(kind, 0, entry.samples)
+        first = min(entry.samples, PAGE)
+        shard.warn_if_merged(table.keys(0, first), table.members(0, first))
         if not entry.flags & COMPRESSED:
             with closing(RangeRequest(shard, np.unique([0, entry.samples - 1]))) as request:
                 return None if any(run.damaged for run in request.runs()) else entry

@@ -16,6 +16,7 @@ from shardline.sources.shards.folders import SUFFIXES, Folder, absent_ranks, gro
 from shardline.sources.shards.foreign import Count, Counts
 from shardline.sources.shards.shard import Index
 from shardline.sources.shards.sidecar import HEADER_BYTES, UNINDEXED, Entry
+from shardline.sources.shards.split_tars import refuse_parts, unread_parts
 from shardline.sources.storage import Storage, Urls, basename, join, redact, sibling
 from shardline.sources.storage.urls import WEB, scheme, split_query
 from shardline.sources.tar import TarOptions
@@ -55,14 +56,16 @@ def open_shards(
     finder = _Finder(storage, index)
     shards = finder.expand(urls)
     folders = group(shards)
+    refuse_parts(storage, shards, folders)
     if whole:
         finder.refuse_unfinished(folders)
+    finder.warn_of_unread_parts(folders)
     indexes: list[Index | None] = [None] * len(shards)
     claims = None
     if known != "nothing":
         claims = None if counts is None else foreign.given_counts(storage, folders, counts)
         if index is not False:
-            claims = finder.search(folders, indexes, claims)
+            claims = finder.search(shards, folders, indexes, claims)
     if whole:
         finder.warn_of_vanished()
     for url, found, claim in zip(shards, indexes, claims or ()):
@@ -95,7 +98,13 @@ class _Finder:
         self._listings: dict[str, set[str]] = {}
 
     def _expand(self, urls: Urls) -> list[str]:
-        return self._storage.expand(urls, SUFFIXES, self._listings)
+        try:
+            return self._storage.expand(urls, SUFFIXES, self._listings)
+        except NotFoundError as error:
+            for folder, listing in self._listings.items():
+                if parts := unread_parts(folder, listing, listing):
+                    raise NotFoundError(f"{error} {parts}") from None
+            raise
 
     def expand(self, urls: Urls) -> list[str]:
         """Like `Storage.expand`, but a folder that cannot be listed is read from its manifest."""
@@ -124,6 +133,14 @@ class _Finder:
                     "for it, or if it was killed, run the same command again. To use the shards as they are, name "
                     f"them with braces, or delete {redact(journal)}."
                 )
+
+    def warn_of_unread_parts(self, folders: list[Folder]) -> None:
+        """Whoever takes every shard of a folder probably wants a split one too."""
+        for folder in folders:
+            listing = self._listings.get(folder.url, set())
+            left = listing.difference(folder.names)
+            if not any(name.endswith(SUFFIXES) for name in left) and (parts := unread_parts(folder.url, listing, left)):
+                warnings.warn(parts, ShardlineWarning, stacklevel=2)
 
     def warn_of_vanished(self) -> None:
         """Compare the listings and manifests that were read anyway. A shard may have been deleted on purpose."""
@@ -197,28 +214,48 @@ class _Finder:
         return home, manifest.load(self._storage, home)
 
     def search(
-        self, folders: list[Folder], indexes: list[Index | None], claims: list[Count] | None
+        self, urls: list[str], folders: list[Folder], indexes: list[Index | None], claims: list[Count] | None
     ) -> list[Count] | None:
         """Fill in `indexes`. Return `claims`, or else the counts that were found, if every shard has one."""
         found: dict[int, Count] = {}
         results = concurrently(lambda folder: self._search(folder, indexes, claims is None), folders)
         for folder, counts in zip(folders, results):
-            lacking = [n for part, n in zip(folder.parts, folder.names) if indexes[part] is None]
+            lacking = next(((urls[p], n) for p, n in zip(folder.parts, folder.names) if indexes[p] is None), None)
             if lacking and self._root is not None:
+                if self._is_missing(lacking[0]):
+                    raise UsageError(f"{redact(lacking[0])} is missing. Restore it, or leave it out of the URLs.")
                 raise UsageError(
-                    f"{redact(self._root)} holds no index of {lacking[0]} in "
+                    f"{redact(self._root)} holds no index of {lacking[1]} in "
                     f"{redact(folder.url) or 'a command'}. Build it (shardline index URLS --out "
                     f"{redact(self._root)}). If the shards have moved, pass the subfolder that holds their "
                     "manifest as index=. Commands cannot be indexed."
                 )
-            if lacking and (any(indexes) or found or self._manifests.get(folder.url, ("", None))[1]):
-                _warn_of_partial_index(folder, lacking, counted=bool(claims or counts))
+            if lacking and (any(indexes) or (found and not counts)):
+                self._warn_of_lack(folder, *lacking, "indexed" if any(indexes) else "counted", bool(claims or counts))
             found.update(zip(folder.parts, counts or ()))
             if lacking and not (claims or counts):
                 return None
         if claims or not found:
             return claims
         return [Count(index.entry.samples, "Its index") if index else found[part] for part, index in enumerate(indexes)]
+
+    def _is_missing(self, url: str) -> bool:
+        try:
+            return self._storage.seekable(url) and not self._storage.exists(url)
+        except ReadError:  # raised again when the shard is read
+            return False
+
+    def _warn_of_lack(self, folder: Folder, url: str, name: str, others: str, counted: bool) -> None:
+        """Say why less is known of this shard than of the others, which are "indexed" or "counted"."""
+        loss = "blocks are not shuffled across shards" if counted else "there is no len() and ranks may end unevenly"
+        if self._is_missing(url):
+            message = f"{redact(url)} is missing. Restore it, or leave it out of the URLs. Until then, {loss}."
+        else:
+            message = (
+                f"Only part of this dataset is {others}: {name} in {redact(folder.url) or 'a command'} is not. "
+                f"Every shard is read, but {loss}. Run `shardline index URLS`, or pass index=False."
+            )
+        warnings.warn(message, ShardlineWarning, stacklevel=2)
 
     def _search(self, folder: Folder, indexes: list[Index | None], count: bool) -> list[Count] | None:
         """Fill in one folder's indexes. If some are lacking, return the foreign counts of its shards."""
@@ -245,13 +282,3 @@ class _Finder:
             else:
                 return None
         return foreign.found_counts(self._storage, folder, answers)
-
-
-def _warn_of_partial_index(folder: Folder, lacking: list[str], counted: bool) -> None:
-    loss = "blocks are not shuffled across shards" if counted else "there is no len() and ranks may end unevenly"
-    warnings.warn(
-        f"Only part of this dataset is indexed: {lacking[0]} in {redact(folder.url) or 'a command'} is not. "
-        f"Every shard is read, but {loss}. Run `shardline index URLS`, or pass index=False.",
-        ShardlineWarning,
-        stacklevel=2,
-    )

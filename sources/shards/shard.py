@@ -12,7 +12,7 @@ from shardline.sources.catalog import Reading, Run
 from shardline.sources.errors import DataError, StaleIndexError
 from shardline.sources.hashing import Numbers
 from shardline.sources.shards.pages import PageCache, Table
-from shardline.sources.shards.sidecar import CHECKSUMS, REINDEX, Entry
+from shardline.sources.shards.sidecar import CHECKSUMS, REINDEX, Entry, Member
 from shardline.sources.storage import ByteStream, Storage, redact
 
 
@@ -63,7 +63,7 @@ class IndexedShard:
             self.options,
             start,
             stop,
-            count=self.entry.samples if stop is None else None,
+            count=self.entry.samples,
         )
         return Reading(self._sized(reading, watched), reading.close)
 
@@ -81,6 +81,12 @@ class IndexedShard:
             check()
             raise
         check()
+
+    def warn_if_merged(self, keys: list[str], members: list[list[Member]]) -> None:
+        """Give the warning about dots that reading these samples whole would give."""
+        name, alone = redact(self.url), self.entry.samples == 1
+        for key, sample in zip(keys, members):
+            self.options.warn_if_merged(name, key, [member.field for member in sample], alone)
 
     def stale(self, cause: str) -> StaleIndexError:
         rule = " With key=, the index must be built with the same function." if self.options.key else ""

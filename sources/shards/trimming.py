@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardline.sources.catalog import Reading, Run
@@ -45,7 +46,9 @@ def scan(shard: IndexedShard, table: Table, start: int, stop: int) -> Reading:
     if not ranges:  # with nothing read, nothing would show that the shard still fits its index
         return shard.scan(table.offset(start), table.offset(stop))
     keys = table.keys(start, stop)
-    pieces = [shard.scan(first, last) for first, last in ranges]
+    shard.warn_if_merged(keys, members)
+    quiet = replace(shard, options=replace(shard.options, dots=None))  # a piece lacks some of a sample's fields
+    pieces = [quiet.scan(first, last) for first, last in ranges]
     kept = [[member for member in sample if member.field in wanted] for sample in members]
     cursors = [table.offset(row + 1) for row in range(start, stop)]
     return Reading(_assembled(redact(shard.url), pieces, keys, kept, cursors), *(p.close for p in pieces))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from shardline.sources import compression
 from shardline.sources.errors import ReadError
+from shardline.sources.limits import Limits
 from shardline.sources.storage import ByteStream, Storage, redact
 from shardline.sources.tar import _scan
 
@@ -158,7 +159,7 @@ class Archive:
         """Whether an offset in the tar can be read again. Known after `connect`."""
         return not self.compressed and self.storage.seekable(self.url)
 
-    def connect(self) -> Bytes:
+    def connect(self, limits: Limits) -> Bytes:
         _connected.add(self)
         descriptor = self._stream.descriptor
         data: Bytes
@@ -182,7 +183,7 @@ class Archive:
             self._stream = self.storage.open(self.url)
         elif isinstance(data, StreamBytes):
             taken = data.unread()
-        return StreamBytes(compression.Decompressed(self._stream, self.name, taken), 0, self.stop)
+        return StreamBytes(compression.Decompressed(self._stream, self.name, taken, limits), 0, self.stop)
 
     @property
     def size(self) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from shardline.sources.compression import unsupported
 from shardline.sources.tar import _scan
 from shardline.sources.tar.archive import BLOCK, Bytes, is_header
 
@@ -26,7 +27,6 @@ _IMPOSTORS = [
     (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "is a zip archive, not a tar. Unpack it, and pack it with tar"),
     (rb"7z\xbc\xaf|Rar!\x1a", "is a 7z or RAR archive, not a tar. Unpack it, and pack it with tar"),
     (rb"PAR1", "is a Parquet file, not a tar"),
-    (rb"\x04\x22\x4d\x18", "is compressed with lz4. Recompress it with gzip, zstd, xz or bzip2"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY", "is compressed twice. Decompress it once"),
 ]
 
@@ -35,6 +35,8 @@ def impostor(head: bytes) -> str | None:
     """Say what a file is whose first block, `head`, is no header; None if it may be a damaged tar."""
     if head[257:262] == b"ustar":
         return None
+    if compressed := unsupported(head):
+        return f"is {compressed}"
     return next((text for magic, text in _IMPOSTORS if re.match(magic, head)), None)
 
 

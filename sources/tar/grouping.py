@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from typing import Any
 
-from shardline.sources.errors import DataError, LimitError, ShardlineWarning
+from shardline.sources.errors import DataError, LimitError
+from shardline.sources.tar.dots import DOTS, is_word_and_numbers
 from shardline.sources.tar.options import TarOptions
 
 Shape = tuple[str, ...]  # a sample's fields, in the shard's order
 
-_DOTS = (
-    "A key ends at the first dot of the base name, so dots in names merge samples. "
-    "Rename the files, or pass key= with a rule of your own."
-)
 _REMEMBERED = 4096
 
 
 def unsorted(name: str, offset: int, key: str, before: Shape, now: Shape) -> DataError:
+    merged = f" Are these files separate samples? {DOTS}" if is_word_and_numbers(key, before + now) else ""
     return DataError(
         f"{name}, offset {offset:,}: the members of sample {key!r} are apart, because the files were "
         f"packed unsorted: {now[0]!r} does not follow {before[0]!r}. Any sample here may lack fields. "
-        "Run `shardline reshard --regroup`, or pack the files again with `tar --sort=name`."
+        f"Run `shardline reshard --regroup`, or pack the files again with `tar --sort=name`.{merged}"
     )
 
 
 class Shapes:
     """Judges each combination of fields once."""
 
-    def __init__(self, name: str, options: TarOptions, warn: bool) -> None:
+    def __init__(self, name: str, options: TarOptions) -> None:
         self._name, self._options = name, options
         self._sound: set[Shape] = set()
-        self._warned = options.key is not None or not warn
 
     def all_sound(self, keys: list[str], shapes: list[Shape]) -> bool:
         new = set(shapes) - self._sound
@@ -48,7 +44,7 @@ class Shapes:
         if len(self._sound) > 1024:
             self._sound.clear()
         self._sound.add(shape)
-        self.warn_if_merged(key, shape)
+        self._options.warn_if_merged(self._name, key, shape)
         return None
 
     def twice(self, key: str, field: str, offset: int) -> DataError:
@@ -68,26 +64,8 @@ class Shapes:
             what = f"{self._name}, offset {offset:,}: the members of sample {key!r}"
             self._options.limits.check("members_per_sample", count, what)
         except LimitError as error:
-            return LimitError(f"{error} {_DOTS}")
+            return LimitError(f"{error} {DOTS}")
         return None
-
-    def warn_if_merged(self, key: str, shape: Shape, alone: bool = False) -> None:
-        """Warn if the fields look like numbered files. Frames of a clip may too, so it is no error."""
-        if self._warned or len(shape) < 2:
-            return
-        parts = [field.removesuffix(".gz").rpartition(".") for field in shape]
-        stems = {stem for stem, _, _ in parts}
-        if len(stems) < 2 or "" in stems:
-            return
-        numbered = all(any(map(str.isdigit, stem)) for stem in stems)
-        if alone or (numbered and (len(stems) > 100 or len(shape) >= 2 * len(stems))):
-            self._warned = True
-            warnings.warn(
-                f"{self._name}: {len(shape):,} files make the one sample {key!r}, with the fields "
-                f"{shape[0]!r} to {shape[-1]!r}. {_DOTS} If this is intended, pass key=split_name.",
-                ShardlineWarning,
-                stacklevel=2,
-            )
 
 
 class Keys:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from shardline.sources.errors import UsageError
 from shardline.sources.limits import Limits
 from shardline.sources.tar import _scan
+from shardline.sources.tar.dots import DotWatch
 
 KeyRule = Callable[[str], tuple[str, str] | None]
 
@@ -27,16 +28,28 @@ class TarOptions:
     """How to read a shard.
 
     Attributes:
-        fields: The fields to load; None for all. A sample with none of them is still a sample.
+        fields: The fields to load, as spelled or in lower case; None for all. A sample with none of them is
+            still a sample.
         key: Replaces `split_name`. It is not asked about macOS's `._*` and `.DS_Store` files.
         end_marker: Whether a shard without tar's end marker counts as cut.
         limits: The sizes past which a member or a header is refused.
+        dots: Is shared by all readings with these options, so that it warns once. None for no warning.
     """
 
     fields: frozenset[str] | None = None
     key: KeyRule | None = None
     end_marker: bool = True
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    dots: DotWatch | None = field(default_factory=DotWatch, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.fields:
+            object.__setattr__(self, "fields", self.fields | {name.lower() for name in self.fields})
+
+    def warn_if_merged(self, shard: str, key: str, fields: Sequence[str], alone: bool = False) -> None:
+        """Warn if dots seem to have merged files into this sample, unless the user chose the rule for keys."""
+        if self.dots is not None and self.key is None:
+            self.dots.check(shard, key, fields, alone)
 
     @property
     def rule(self) -> KeyRule | None:

@@ -11,7 +11,7 @@ from typing import Any
 from shardline.sources.catalog import Reading, Run
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.storage import Storage
-from shardline.sources.tar import _scan, packing
+from shardline.sources.tar import _scan, packing, splits
 from shardline.sources.tar.archive import BLOCK, Archive, run_bytes
 from shardline.sources.tar.grouping import Keys, Shape, Shapes, unsorted
 from shardline.sources.tar.links import Links
@@ -56,10 +56,10 @@ def members(storage: Storage, url: str, options: TarOptions) -> Iterator[tuple[s
     with closing(Archive(storage, url)) as archive, closing(Links(archive, options, "content")) as links:
         for event in Walker(archive, options, "content", whole_name):
             if isinstance(event, Gap):
-                raise event.error
+                raise splits.explained(event.error, url)
             if isinstance(event, Boundary):
                 if not event.marked and options.end_marker:
-                    raise _unmarked(archive.name, event.offset)
+                    raise splits.explained(_unmarked(archive.name, event.offset), url)
                 continue
             for member in event.members:
                 value = links.resolve(member)[2]
@@ -96,7 +96,7 @@ class Sampler:
         self.walker = Walker(archive, options, load, options.rule)
         self.grouped: tuple[list[Member], list[Shape]] = ([], [])
         self._links = Links(archive, options, load)
-        self._shapes = Shapes(archive.name, options, warn=archive.stop is None)
+        self._shapes = Shapes(archive.name, options)
         self._keys = Keys(bounded=not record) if archive.stop is None else None  # else the index has checked
         self._whole = not archive.start and archive.stop is None
         self._open: list[Member] = []
@@ -106,6 +106,7 @@ class Sampler:
         self._lost_key: str | None = None
         self._earlier_loss: tuple[DataError, str, int] | None = None  # with its key and cursor
         self._doubted = False  # whether the member after the gap was passed over for its doubtful name
+        self._told = False  # whether the error for `_loss` has been given ahead of it
         self._ended = False
 
     def runs(self) -> Generator[Run, None, None]:
@@ -154,8 +155,9 @@ class Sampler:
                 yield from self._gap(Gap(event.offset, _unmarked(self._archive.name, event.offset)))
                 return
         yield from self._report_losses(event.offset)
-        if self._whole and not self._released and self._open and self._open[0][0] == self._open[-1][0]:
-            self._shapes.warn_if_merged(self._open[0][0], tuple(m[1] for m in self._open), alone=True)
+        alone = (self._whole or self._count == 1) and not self._released
+        if alone and self._open and self._open[0][0] == self._open[-1][0]:
+            self._options.warn_if_merged(self._archive.name, self._open[0][0], [m[1] for m in self._open], alone=True)
         yield from self._release(event.offset)
         if self._keys:
             self._keys.next_archive()
@@ -173,6 +175,13 @@ class Sampler:
         yield from self._release(None)
         if self._ended:
             return
+        if gap.cursor is not None:
+            yield from self._report_losses(gap.offset)
+            yield _lost(_naming(gap.error, self._open[0][0]) if self._open else gap.error, gap.cursor)
+            self._open, self._nbytes, self._plain = [], 0, True
+            self._told = self._count is not None  # each error takes a row, and there may be none to spare
+            return
+        gap = gap._replace(error=splits.explained(gap.error, self._archive.url))
         if self._earlier_loss and self._lost_key is not None:
             yield _lost(self._earlier_loss[0], self._earlier_loss[2])
         if self._open:
@@ -205,9 +214,10 @@ class Sampler:
     def _report_losses(self, cursor: int) -> Iterator[Run]:
         if self._earlier_loss:
             yield _lost(self._earlier_loss[0], self._earlier_loss[2])
-        if self._loss:
+        if self._loss and not self._told:
             yield _lost(self._loss, cursor)
         self._loss = self._lost_key = self._earlier_loss = None
+        self._told = False
 
     def _release(self, end: int | None) -> Iterator[Run]:
         """Give the open samples but the last; that too if it is known to end at `end`."""

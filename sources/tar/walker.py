@@ -59,11 +59,16 @@ class Boundary(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Members may be missing from `offset` on. If `final`, nothing follows."""
+    """Members may be missing from `offset` on. If `final`, nothing follows.
+
+    One with a `cursor` gives early notice of the next, whose end will take long to find. A scan from that cursor
+    finds only that next one.
+    """
 
     offset: int
     error: DataError
     final: bool = True
+    cursor: int | None = None
 
 
 Event = Batch | Boundary | Gap
@@ -86,7 +91,7 @@ class Walker:
 
     def __iter__(self) -> Iterator[Event]:
         try:
-            self._source: Bytes = self._archive.connect()
+            self._source: Bytes = self._archive.connect(self._options.limits)
             if not self.position and (text := self._not_a_tar()):
                 yield Gap(0, DataError(f"{self._name} {text}."))
                 return
@@ -95,7 +100,8 @@ class Walker:
                 if isinstance(event, Gap) and event.final:
                     return
         except CompressionError as error:
-            yield Gap(self.position, DataError(f"{error} The tar ends at offset {self.position:,}."))
+            kind = LimitError if isinstance(error, LimitError) else DataError
+            yield Gap(self.position, kind(f"{error} The tar ends at offset {self.position:,}."))
 
     def _not_a_tar(self) -> str | None:
         head = self._source.peek(0, BLOCK)
@@ -123,7 +129,7 @@ class Walker:
             elif status == _scan.BAD:
                 yield self._bad_header(detail)
             elif status == _scan.OVERSIZE:
-                yield self._gap(detail[0], self._over("header_bytes", detail[1], "a header", detail[0]))
+                yield from self._oversize(*detail)
         yield Boundary(self.position)
 
     def _walk(self, need: int) -> tuple[list[Member], int, int, int, Any]:
@@ -209,6 +215,12 @@ class Walker:
         if not offset and gap.final and head[257:262] != b"ustar":
             return Gap(0, DataError(f"{self._name} is not a tar: it starts with {head[:40]!r}."))
         return gap
+
+    def _oversize(self, offset: int, size: int) -> Iterator[Gap]:
+        error = self._over("header_bytes", size, "a header", offset)
+        if size > _BIG:  # one byte into the header is a damaged header, which leaves the same gap
+            yield Gap(self.position, error, final=False, cursor=offset + 1)
+        yield self._gap(offset, error)
 
     def _gap(self, bad: int, error: DataError) -> Gap:
         start, found = self.position, damage.next_header(self._source, bad)

@@ -8,6 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
+from shardline.sources.formats.places import PlacedKey
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.stages.base.values import size_of
 
@@ -111,4 +112,6 @@ def key_of(label: Any) -> Any:
 
 def describe(label: Any) -> str:
     """A label in words, for a message."""
-    return f"key {label[1]!r} of {label[0]}" if isinstance(label, tuple) else f"item {label}"
+    if not isinstance(label, tuple):
+        return f"item {label}"
+    return (isinstance(label[1], PlacedKey) and label[1].place()) or f"key {label[1]!r} of {label[0]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -60,12 +61,7 @@ class Native:
                 tokenizer = _plain(self._given)
                 self._encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
         _check_strings(texts)
-        try:
-            encodings = self._encode(texts, add_special_tokens=self._special)
-        except (TypeError, UnicodeError):
-            for text in texts:
-                text.encode()  # Names a lone surrogate, which the tokenizer only calls a wrong type.
-            raise
+        encodings = self._encode(texts, add_special_tokens=self._special)
         return [np.fromiter(encoding.ids, np.int32, len(encoding)) for encoding in encodings]
 
 
@@ -108,6 +104,15 @@ def _check_strings(texts: list[Any]) -> None:
     for text in texts:
         if not isinstance(text, str):
             raise DataError(f"its text is a {type(text).__name__}, not a str")
+
+
+def _check_surrogates(texts: list[Any]) -> None:
+    for text in texts:
+        if isinstance(text, str) and (found := re.search("[\ud800-\udfff]", text)):
+            raise DataError(
+                f"character {found.start():,} of its text is the lone surrogate {found[0]!r}, which is half of a "
+                'character such as an emoji. Mend the text, or map it through text.encode(errors="replace").decode()'
+            )
 
 
 def _plain(given: Any) -> Any:
@@ -182,7 +187,11 @@ class Tokenize(SampleStage):
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         names = [name_in(value, self.field) if isinstance(value, Mapping) else None for value in values]
         texts = [value if name is None else value[name] for value, name in zip(values, names)]
-        results = self._encoder([Text()(text) if isinstance(text, bytes) else text for text in texts])
+        try:
+            results = self._encoder([Text()(text) if isinstance(text, bytes) else text for text in texts])
+        except (TypeError, UnicodeError):
+            _check_surrogates(texts)  # A tokenizer only calls such a text a wrong type.
+            raise
         if not isinstance(self._encoder, Native):
             results = [self._checked(result) for result in results]
         return [self._placed(*each) for each in zip(values, names, results)]

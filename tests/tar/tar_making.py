@@ -63,7 +63,8 @@ class Streamed(Storage):
     def open(self, url, start=0, stop=None):
         self.opened.append((start, stop))
         with open(url, "rb") as file:
-            return _Trickle(file.read(), start, stop, self.step)
+            self.latest = _Trickle(file.read(), start, stop, self.step)
+        return self.latest
 
 
 def values(storage, path, start=0, stop=None, count=None, **options):

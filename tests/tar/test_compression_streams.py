@@ -2,10 +2,13 @@ import bz2
 import gzip
 import lzma
 import random
+import zlib
 
 import pytest
 import zstandard
+from tar_making import pack
 
+import shardline as sl
 from shardline.sources.compression import Decompressed, compressor, detect, from_suffix
 from shardline.sources.errors import DataError
 
@@ -86,3 +89,53 @@ def test_a_writers_suffix():
         None,
         None,
     ]
+
+
+def long_zstd(data, window_log):
+    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=window_log)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return packer.compress(data) + packer.flush()
+
+
+@pytest.mark.parametrize(
+    "source, data",
+    [(sl.shards, pack([("a.txt", b"x")])), (sl.jsonl, b"1\n"), (sl.lines, b"a\n"), (sl.records, b"\1\0\0\0a")],
+    ids=["shards", "jsonl", "lines", "records"],
+)
+def test_a_long_zstd_window_is_read_within_the_limit(tmp_path, source, data):
+    (path := tmp_path / "a.zst").write_bytes(long_zstd(data, 31))
+    assert len(list(source(path))) == 1
+    with pytest.raises(sl.LimitError, match=r"a\.zst.*=134,217,728.*--long.*zstd_window_bytes=2147483648"):
+        list(source(path, limits=sl.Limits(zstd_window_bytes=1 << 27)))
+
+
+def test_a_frame_that_states_its_size_has_that_for_its_window():
+    with pytest.raises(sl.LimitError, match="window of 6,000 bytes"):
+        Decompressed(Pieces(zstandard.compress(CONTENT), 100), "f", limits=sl.Limits(zstd_window_bytes=2048)).read()
+
+
+def test_a_large_xz_dictionary_is_read():
+    data = lzma.compress(CONTENT, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 4096}])
+    header = data[12:16] + bytes([37]) + data[17:20]  # 1.5 GiB, the most that xz writes
+    data = data[:12] + header + zlib.crc32(header).to_bytes(4, "little") + data[24:]
+    assert Decompressed(Pieces(data), "f").read() == CONTENT
+
+
+@each_kind
+@pytest.mark.parametrize("step", [3, 1 << 20])
+def test_padding_with_zeros_is_passed_over(kind, step):
+    data = squeeze(kind, CONTENT) + bytes(1000)
+    assert Decompressed(Pieces(data * 2, step), "f").read() == CONTENT * 2
+
+
+@pytest.mark.parametrize("source", [sl.shards, sl.lines, sl.jsonl])
+def test_what_cannot_be_decompressed_is_named(tmp_path, source):
+    words = zstandard.train_dictionary(1024, [b"sample number %d" % n * 5 for n in range(200)])
+    kinds = {
+        "with lzma": lzma.compress(CONTENT, lzma.FORMAT_ALONE, preset=0),
+        "zstd dictionary": zstandard.ZstdCompressor(dict_data=words).compress(CONTENT),
+    }
+    for message, data in kinds.items():
+        (tmp_path / message[:4]).write_bytes(data)
+        with pytest.raises(DataError, match=message):
+            list(source(tmp_path / message[:4]))

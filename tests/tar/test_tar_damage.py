@@ -5,10 +5,10 @@ import tarfile
 import pytest
 from tar_making import Streamed, assert_resumes, errors, flat, link, numbered, pack, read, save, values
 
-from shardline.sources.errors import DataError
+from shardline.sources.errors import DataError, LimitError
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage
-from shardline.sources.tar import TarOptions, layout, members
+from shardline.sources.tar import TarOptions, layout, members, scan
 
 SAMPLES = numbered(8)
 DATA = pack(flat(SAMPLES))  # 3,072 bytes a sample
@@ -183,3 +183,28 @@ def test_fuzz_with_valid_checksums_raises_only_our_errors(tmp_path, seed):
         if None in found:
             with pytest.raises(DataError):
                 layout(Storage(), str(path), TarOptions(limits=limits), checksums=True)
+
+
+def huge_header(kind):
+    info = tarfile.TarInfo("huge")
+    info.type, info.size = kind, 1 << 30
+    return info.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize("kind", [b"x", b"g", b"L", b"K"])
+def test_a_huge_header_is_refused_before_its_content_is_read(tmp_path, kind):
+    storage = Streamed(4096)
+    reading = scan(storage, str(save(tmp_path, huge_header(kind) + bytes(1 << 20))), TarOptions())
+    [error] = next(iter(reading)).values
+    assert isinstance(error, LimitError) and "header_bytes" in str(error)
+    assert len(storage.latest._left) > 1_000_000
+
+
+@pytest.mark.parametrize("member, lost", [(0, [0]), (9, [2, 3]), (10, [3])])
+def test_reading_goes_on_after_a_huge_header(storage, tmp_path, member, lost):
+    path = save(tmp_path, DATA[: member * 1024] + huge_header(b"x") + b"a" * 1024 + DATA[member * 1024 :])
+    found, counted = read(storage, path), read(storage, path, count=8)
+    kept = [sample for i, sample in enumerate(SAMPLES) if i not in lost]
+    assert list(filter(None, found)) == list(filter(None, counted)) == kept
+    assert found.count(None) == 2 and counted.count(None) == 1
+    assert_resumes(storage, path)

@@ -1,3 +1,4 @@
+import gzip
 import pickle
 import random
 from pydoc_data.topics import topics
@@ -152,3 +153,15 @@ def test_the_contract(saved, tmp_path):
     sl.testing.check(
         make, expected=map(tuple, truth(saved)), samples=lambda s: [tuple(s["input_ids"].tolist())], skip="loader"
     )
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_a_lone_surrogate_is_given_its_line(saved, tmp_path, name):
+    data = b'{"text": "\\ud83d\\ude42"}\n\n' * 50 + b'{"text": "ab\\ude42"}\n{"text": "c"}\n'
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    source = sl.jsonl([tmp_path / name], part_bytes=200)
+    for failing in (source.shuffle(20).tokenize(saved), source.tokenize(lambda text: list(text.encode()))):
+        with pytest.raises(sl.DataError, match=rf"{name}, line 101 \(byte 1300\): character 2 .* lone surrogate"):
+            list(failing)
+    mended = source.map_dict(text=lambda text: text.encode(errors="replace").decode())
+    assert len(list(mended.tokenize(saved))) == 52

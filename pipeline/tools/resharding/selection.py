@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardline.sources.errors import DataError, ReadError, ShardlineWarning
+from shardline.stages.samples import own_name
 from shardline.tools.jobs.journal import fingerprint
 from shardline.tools.resharding.spill import Sample
 
@@ -61,10 +62,11 @@ class Selection:
         return (
             (self.keep is None or not self.keep.isdisjoint(keys))
             and (self.drop is None or self.drop.isdisjoint(keys))
-            and (self.require is None or self.require <= sample.keys())
+            and (self.require is None or all(own_name(sample, name) in sample for name in self.require))
             and (self.where is None or bool(self.where(dict(sample))))
         )
 
     def _fields(self, sample: Sample) -> Sample:
         kept = (name for name in sample if name not in ("__key__", "__url__"))
-        return {name: sample[name] for name in kept if self.fields is None or name in self.fields}
+        wanted = sample if self.fields is None else {own_name(sample, name) for name in self.fields}
+        return {name: sample[name] for name in kept if name in wanted}
