@@ -25,6 +25,7 @@ from shardline.fluent.distill import DistillMethods
 from shardline.fluent.media import MediaMethods
 from shardline.fluent.text import TextMethods
 from shardline.sources.errors import UsageError
+from shardline.sources.storage.commits import Commits
 from shardline.stages.base.arguments import check_count
 from shardline.stages.base.items import Items
 from shardline.stages.base.stage import PipelineStage
@@ -65,7 +66,8 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         """
         added = (stage if isinstance(stage, PipelineStage) else Compose(stage) for stage in stages)
         longer, progress = object.__new__(type(self)), self._progress
-        longer._progress = Progress(Assembly((*progress.assembly.given, *added)), progress.name)
+        assembly = Assembly((*progress.assembly.given, *added))
+        longer._progress = Progress(assembly, progress.name, commits=Commits(progress.commits.latest()))
         longer._progress.mailbox.post_epoch(self.epoch, progress.mailbox.epoch_was_set)
         longer._progress.loaded = progress.loaded
         return longer
@@ -236,11 +238,12 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         return {
             "stages": pickling.dumps(stages),
             "rest": (progress.name, progress.mailbox, progress.loaded, known),
+            "commits": progress.commits,
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         name, mailbox, loaded, known = pickled["rest"]
-        self._progress = Progress(Assembly(pickling.loads(*pickled["stages"])), name, mailbox)
+        self._progress = Progress(Assembly(pickling.loads(*pickled["stages"])), name, mailbox, pickled.get("commits"))
         self._progress.loaded, self._progress.driver.runtime.known = loaded, known
 
 

@@ -18,8 +18,10 @@ from shardline.engine.planning.planner import Listing, make_plan
 from shardline.engine.planning.promises import RESHARD
 from shardline.engine.running.runtime import Runtime
 from shardline.engine.state import State, describe_sources, differences
-from shardline.sources.errors import StateError, UsageError
+from shardline.sources.catalog import Known
+from shardline.sources.errors import ShardlineError, StateError, UsageError
 from shardline.sources.hashing import digest
+from shardline.sources.storage.commits import Commits
 from shardline.stages import Mix, Parallel
 from shardline.stages.base.source import Source
 from shardline.stages.parallel import usable_cores
@@ -29,14 +31,14 @@ from shardline.stages.ranks import Layout
 class Driver:
     """One pipeline in one process. It lists the data when first asked, and reads no sample itself."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        self.assembly, self.runtime = assembly, Runtime(assembly.folded, assembly.ranks.group)
+    def __init__(self, assembly: Assembly, commits: Commits | None = None) -> None:
+        self.assembly, self.runtime = assembly, Runtime(assembly.folded, assembly.ranks.group, commits)
         self._sources: list[list[str]] | None = None
 
     def fresh(self, epoch: int, worker: tuple[int, int] = (0, 1), loader_seed: int = 0) -> State:
         """The state at the start of an epoch."""
         rank, layout = self.assembly.ranks.find()
-        if self._sources is None:
+        if self.runtime.hold_commits() or self._sources is None:
             self._sources = describe_sources(self.runtime)
         return State(
             epoch=epoch,
@@ -48,6 +50,7 @@ class Driver:
             rank=rank,
             worker=list(worker if self.assembly.splits_by_worker else (0, 1)),
             loader_seed=loader_seed,
+            commits=sorted([branch, commit] for branch, commit in self.runtime.commits.held.items() if commit),
         )
 
     def _signatures(self) -> list[str]:
@@ -114,7 +117,7 @@ class Driver:
             )
         if not saved.portable and (saved.layout != ours.layout or saved.rank != ours.rank):
             raise StateError(_not_portable(saved, ours, plan))
-        kept = replace(saved, rank=ours.rank, settings=ours.settings)
+        kept = replace(saved, rank=ours.rank, settings=ours.settings, commits=ours.commits)
         operator = self.bind(replace(ours, history=saved.history if saved.layout == ours.layout else []))
         if not saved.countable:
             self._check_uncountable(saved, ours, operator)
@@ -135,18 +138,27 @@ class Driver:
         return replace(ours, history=[*saved.history, *segment], countable=operator.countable)
 
     def _check_data(self, saved: State) -> None:
-        before = self.runtime.known
-        if saved.stages == self._signatures():
-            known: Any = {number: source[0] for number, source in zip(self.runtime.sources, saved.sources)}
-            self.runtime.limit_knowledge(known)
-            self._sources = None
-        if found := differences(saved, self.fresh(saved.epoch), "in the state", "here"):
-            self.runtime.limit_knowledge(before)
-            self._sources = None
-            raise StateError(
-                f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
-                f"give up the position and start the epoch afresh with set_epoch({saved.epoch})."
-            )
+        """Go over to the commits and the knowledge that `saved` had, unless it does not fit."""
+        runtime = self.runtime
+        known, commits = runtime.known, runtime.commits.latest()
+        try:
+            if saved.stages == self._signatures():
+                theirs: Any = {number: source[0] for number, source in zip(runtime.sources, saved.sources)}
+                self._see(theirs, commits | dict(saved.commits))
+            # Commits differ only if they were not taken over, and are then not what is wrong.
+            if found := differences(replace(saved, commits=[]), self.fresh(saved.epoch), "in the state", "here"):
+                raise StateError(
+                    f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
+                    f"give up the position and start the epoch afresh with set_epoch({saved.epoch})."
+                )
+        except ShardlineError:
+            self._see(known, commits)
+            raise
+
+    def _see(self, known: dict[int, Known], commits: dict[str, str]) -> None:
+        self.runtime.hold_commits(commits)
+        self.runtime.limit_knowledge(known)
+        self._sources = None
 
     def _check_uncountable(self, saved: State, ours: State, operator: Operator) -> None:
         if operator.countable:

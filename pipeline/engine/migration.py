@@ -14,7 +14,7 @@ from shardline.sources.hashing import digest
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """A state of version 1 in today's form. Its positions have no checks, so it is taken on trust."""
-    return {"countable_parts": "", "loader_seed": saved.get("salt"), **saved}
+    return {"countable_parts": "", "commits": [], "loader_seed": saved.get("salt"), **saved}
 
 
 def upgraded_notes(notes: list[Any], settings: list[Any], plan: Plan) -> list[Any]:

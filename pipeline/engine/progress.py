@@ -27,6 +27,7 @@ from shardline.engine.running.watchdog import Busy
 from shardline.engine.state import State
 from shardline.sources.errors import ShardlineError, StateError, UsageError
 from shardline.sources.hashing import derive, digest
+from shardline.sources.storage.commits import Commits
 from shardline.stages import Shuffle
 from shardline.stages.base.items import as_list
 from shardline.stages.base.source import Files
@@ -70,10 +71,13 @@ class Progress:
 
     Attributes:
         loaded: Where the next pass starts, if not at the start of its epoch.
+        commits: Where each branch on the Hub is held. They outlive a driver, and are shared with DataLoader workers.
     """
 
-    def __init__(self, assembly: Assembly, name: str, mailbox: Mailbox | None = None) -> None:
-        self.assembly, self.name = assembly, name
+    def __init__(
+        self, assembly: Assembly, name: str, mailbox: Mailbox | None = None, commits: Commits | None = None
+    ) -> None:
+        self.assembly, self.name, self.commits = assembly, name, commits or Commits()
         self.mailbox = mailbox or Mailbox(array_size(len(walk(assembly.folded))))
         self.loaded: State | None = None
         self._pid = 0
@@ -92,7 +96,8 @@ class Progress:
         if self._driver is None or self._pid != os.getpid():
             known = self._driver.runtime.known if self._driver else {}
             _inherited.extend([self._driver] if self._driver else [])
-            self._driver, self._pid, self._latest, self._posted = Driver(self.assembly), os.getpid(), None, 0
+            self._driver = Driver(self.assembly, self.commits)
+            self._pid, self._latest, self._posted = os.getpid(), None, 0
             self._driver.runtime.known, self._running = known, []
             weakref.finalize(self, self._driver.runtime.close)
         return self._driver
@@ -294,7 +299,7 @@ def _shuffles_local_files(runtime: Runtime) -> bool:
 def _warn(operator: Operator) -> None:
     """Give the plan's warnings, and one if the ranks may take different steps."""
     reader, uneven = operator.reader, operator.node.promises.why_not(EQUAL_STEPS)
-    for message in reader.plan.warnings:
+    for message in (*reader.plan.warnings, *([] if reader.worker else reader.runtime.cache_warnings)):
         reader.runtime.warn_once(message)
     if (ranks := reader.layout.world_size) == 1 or reader.worker or operator.count == ENDLESS:
         return

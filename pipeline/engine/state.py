@@ -11,6 +11,7 @@ from shardline.engine.migration import upgraded
 from shardline.engine.running.runtime import Runtime
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import digest
+from shardline.sources.storage.commits import COMMIT
 
 VERSION = 2
 _MOST_DESCRIBED = 4
@@ -35,6 +36,7 @@ class State:
         notes: [name, value] pairs that stages keep beside a position.
         stages: The signature of each stage that fixes the order.
         sources: [what was known, a description] for each listed source.
+        commits: [a digest of its name, its commit] for each branch that is read on the Hub.
     """
 
     epoch: int
@@ -53,6 +55,7 @@ class State:
     countable_parts: str = ""
     history: list[Any] = field(default_factory=list)
     notes: list[Any] = field(default_factory=list)
+    commits: list[Any] = field(default_factory=list)
 
     @property
     def begun(self) -> bool:
@@ -89,7 +92,13 @@ class State:
             state.steps < 0 or (state.countable and (state.position or 0) != state.steps)
         ):
             raise StateError("The state is damaged: its parts do not fit together. Use skip() to move a position.")
+        if not all(map(_names_commit, state.commits)):
+            raise StateError("The state is damaged: its 'commits' hold something that is no commit.")
         return state
+
+
+def _names_commit(entry: Any) -> bool:
+    return isinstance(entry, list) and list(map(type, entry)) == [str, str] and bool(COMMIT.fullmatch(entry[1]))
 
 
 def _unchecked(position: Any) -> Any:
@@ -113,6 +122,13 @@ def differences(theirs: State, ours: State, them: str, us: str) -> list[str]:
         found.append(f"the seed is {theirs.seed} {them} and {ours.seed} {us}")
     if theirs.stages != ours.stages:
         found.append(f"the stages that fix the order are {theirs.stages} {them} and {ours.stages} {us}")
+    commits = dict(ours.commits)
+    found += [
+        f"a branch on the Hub is at commit {commit} {them} and {commits[branch]} {us} (start again, or name one in "
+        "the URL: hf://datasets/OWNER/NAME@COMMIT/...)"
+        for branch, commit in theirs.commits
+        if commits.get(branch, commit) != commit
+    ]
     for number, (their, our) in enumerate(zip(theirs.sources, ours.sources)):
         which = "the data" if len(ours.sources) == 1 else f"source {number}"
         if their[0] != our[0]:

@@ -89,12 +89,9 @@ class Reader:
 
     def _request(self) -> None:
         session, url = self._session, self._url
-        known = session.versions.get(url)
         self._asked = time.monotonic()
-        body = self._body = session.attempt(
-            url, lambda backend, fresh: backend.get(fresh, self.position, self.stop, known and known.version)
-        )
-        self.size = session.pin(url, body.stat).size
+        body = self._body = session.get(url, self.position, self.stop)
+        self.size = body.stat.size
         self.ranged = body.ranged
         self._body_at = self.position if body.ranged else 0
         self._body_stop = None if body.length is None else self._body_at + body.length

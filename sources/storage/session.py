@@ -11,28 +11,35 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardline.sources.errors import ShardlineWarning, UsageError
-from shardline.sources.storage.backends.base import Backend, Failure, Stat, replaced
+from shardline.sources.storage.backends.base import Backend, Body, Failure, Stat
 from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.backends.local import Local
+from shardline.sources.storage.commits import Commits
 from shardline.sources.storage.retry import Retries
 from shardline.sources.storage.settings import Transport
 from shardline.sources.storage.urls import WEB, is_command, origin, scheme
+from shardline.sources.storage.versions import Versions
 
 T = TypeVar("T")
 
 
 class Session:
     def __init__(
-        self, options: Mapping[str, Any], transport: Transport, counters: Counter[str], clients: Clients
+        self,
+        options: Mapping[str, Any],
+        transport: Transport,
+        counters: Counter[str],
+        clients: Clients,
+        commits: Commits,
+        warned: set[str],
     ) -> None:
         self.transport, self.local = transport, Local()
-        self.versions: dict[str, Stat] = {}
+        self.versions, self._commits, self._warned = Versions(), commits, warned
         self._options, self._counters, self._clients = options, counters, clients
         self._backends: dict[str, Backend] = {"file": self.local}
         self._fresh_urls: dict[str, str] = {}
         self._renewed: dict[str, float] = {}
         self._answered: set[str] = set()
-        self._warned: set[str] = set()
         self._counting, self._renewing = threading.RLock(), threading.RLock()
 
     def count(self, name: str, amount: int = 1) -> None:
@@ -55,10 +62,14 @@ class Session:
         options = self._options
         if kind != "chain" and isinstance(options.get(kind), Mapping):
             options = options[kind]  # fsspec's way of giving each protocol its own
-        if kind in (*WEB, "hf"):
-            from shardline.sources.storage.backends import hub, web
+        if kind in WEB:
+            from shardline.sources.storage.backends.web import Web
 
-            return (hub.Hub if kind == "hf" else web.Web)(options, self.transport, self._clients.connections())
+            return Web(options, self.transport, self._clients.connections())
+        if kind == "hf":
+            from shardline.sources.storage.backends.hub import Hub
+
+            return Hub(options, self.transport, self._clients.connections(), self._commits)
         if kind == "pipe":
             from shardline.sources.storage.backends.command import Command
 
@@ -102,15 +113,16 @@ class Session:
     def stat(self, url: str) -> Stat:
         return self.call(url, lambda backend, fresh: backend.stat(fresh))
 
-    def pin(self, url: str, seen: Stat) -> Stat:
-        """Check an answer against the earlier ones for `url`, and return all that is known."""
-        known = self.versions.setdefault(url, seen)
-        if known != seen:
-            if any(a is not None and b is not None and a != b for a, b in zip(known, seen)):
-                raise replaced(url)
-            size = seen.size if known.size is None else known.size
-            known = self.versions[url] = Stat(size, known.version or seen.version)
-        return known
+    def get(self, url: str, start: int, stop: int | None) -> Body:
+        """One attempt at `[start, stop)` of the version that was seen first."""
+
+        def request(again: bool, backend: Backend, fresh: str) -> Body:
+            if again:  # a remembered redirect would lead to the same replica
+                backend.renew(fresh, {})
+            known = self.versions.get(url)
+            return backend.get(fresh, start, stop, known and known.version)
+
+        return self.versions.matching(url, lambda again: self.attempt(url, partial(request, again)))
 
     def _renew(self, url: str, began: float) -> None:
         with self._renewing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shardline.sources.errors import UsageError
 
@@ -21,6 +22,9 @@ class Transport:
         headers: Sent with every HTTP request, but not after a redirect to another host.
         refresh: Called with the URL after a 401 or 403. It returns a fresh URL, fresh headers, or
             `None` if it has renewed the credentials in another way. The request is then made once more.
+        version_by: What, beside its size, shows that a file over HTTP was replaced: its "etag", its "date", or
+            with "size" nothing. The last two are for replicas that give the same bytes different ETags. "size"
+            is your promise that no file changes.
     """
 
     read_ahead: int = 64 << 20
@@ -29,6 +33,7 @@ class Transport:
     deadline: float = 600.0
     headers: Mapping[str, str] | None = field(default=None, repr=False, hash=False)
     refresh: Callable[[str], str | Mapping[str, str] | None] | None = field(default=None, repr=False)
+    version_by: Literal["etag", "date", "size"] = "etag"
 
     def __post_init__(self) -> None:
         for name in ("read_ahead", "connections"):
@@ -39,6 +44,8 @@ class Transport:
             raise UsageError(f"Transport(deadline=...) takes seconds from 0 up, not {self.deadline!r}.")
         if self.refresh is not None and not callable(self.refresh):
             raise UsageError("Transport(refresh=...) takes a function of the URL.")
+        if self.version_by not in ("etag", "date", "size"):
+            raise UsageError(f'Transport(version_by=...) takes "etag", "date" or "size", not {self.version_by!r}.')
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, cast
 
@@ -22,6 +22,7 @@ from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.cache.folder import CacheFolder
 from shardline.sources.storage.cache.reader import cached_reader
 from shardline.sources.storage.cancel import Cancel
+from shardline.sources.storage.commits import Commits
 from shardline.sources.storage.fetcher import Fetcher
 from shardline.sources.storage.pending import PendingFile, exists_error
 from shardline.sources.storage.reader import Reader, Reading
@@ -101,7 +102,8 @@ class Storage:
     """Reads, lists and writes by URL, with retries, read-ahead and an optional cache.
 
     It does no I/O and starts no thread until it is used. It is thread-safe, pickles, and works after a
-    fork and after `close()`. Until `close()`, all reads of a URL see one version of the object, or raise.
+    fork and after `close()`. Until `close()`, all reads of a URL see one version of the object, or raise. A branch on
+    the Hub stays at one commit for as long as the storage lives, also in the processes that it is handed to.
 
     Args:
         options: fsspec's `storage_options`.
@@ -110,6 +112,7 @@ class Storage:
         limits: Bounds on input.
         shared: Another storage, whose read-ahead budget, threads and connections this one uses too.
             Options, credentials, timeouts, cache and counters remain its own.
+        commits: The commits to read on the Hub, if other storages must read the same.
 
     Attributes:
         counters: "requests", "bytes" and "retries" count traffic with the storage itself. "cache_hits" and
@@ -124,6 +127,7 @@ class Storage:
         limits: Limits = Limits(),  # noqa: B008
         *,
         shared: Storage | None = None,
+        commits: Commits | None = None,
     ) -> None:
         if not isinstance(options, Mapping | None):
             raise UsageError(f"storage_options is a dict, not {type(options).__name__}.")
@@ -132,7 +136,8 @@ class Storage:
         self.cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self.transport, self.limits = transport or Transport(), limits
         self.counters: Counter[str] = Counter()
-        self._options = dict(options or {})
+        self.commits = commits or Commits()
+        self._options, self._warned = dict(options or {}), set[str]()
         self._group: _Group = shared._group if shared else _Group(self.transport)
         self._made = time.time_ns()
         self._lives: dict[int, _Live] = {}
@@ -140,12 +145,15 @@ class Storage:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_lives": {}, "counters": Counter()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"commits": Commits(), "_warned": set()} | state)  # an earlier release's has neither
+
     def _live(self) -> _Live:
         process = os.getpid()
         if live := self._lives.get(process):
             return live
         pool = self._group.pool()
-        session = Session(self._options, self.transport, self.counters, pool.clients)
+        session = Session(self._options, self.transport, self.counters, pool.clients, self.commits, self._warned)
         cache = CacheFolder(self.cache, self._made, session.warn_once) if self.cache else None
         with pool.lock:
             live = self._lives.setdefault(process, _Live(session, pool, cache))
@@ -168,6 +176,12 @@ class Storage:
             return found
 
         return patterns.expand(urls, suffixes, self.limits, entries, self.exists)
+
+    def pin(self, urls: Iterable[str]) -> None:
+        """Settle the commit of each branch among `urls` now, and not when it is first read."""
+        for url in {url.rpartition("/")[0]: url for url in urls if url.startswith("hf://")}.values():
+            with self._live().calling() as session, suppress(NotFoundError):  # reading it raises
+                session.call(url, lambda backend, fresh: backend.pinned(fresh))
 
     def stat(self, url: str) -> Stat:
         """The object's size and version now. `NotFoundError` means that it truly is not there."""

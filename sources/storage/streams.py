@@ -79,7 +79,7 @@ class LocalStream(ByteStream):
         self._release()
         body = self._body = FileBody(self._url, 0)
         try:
-            self.size = self._session.pin(self._url, body.stat).size
+            self.size = self._session.versions.pin(self._url, body.stat).size
         except BaseException:
             self._release()
             raise

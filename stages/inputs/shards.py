@@ -45,7 +45,7 @@ class ListShards(Files):
         names = [tar.fields] if isinstance(tar.fields, str) else tar.fields
         fields = None if names is None else frozenset(";".join(names).lower().replace(";", " ").split())
         options = TarOptions(fields=fields, key=tar.key, end_marker=tar.end_marker, limits=self.limits)
-        return open_shards(
+        catalog = open_shards(
             storage,
             self.urls,
             options,
@@ -54,3 +54,5 @@ class ListShards(Files):
             known=known,
             block_bytes=self.block_bytes,
         )
+        storage.pin(catalog.urls)  # Listing need not have touched every repository, and a state must name them all.
+        return catalog

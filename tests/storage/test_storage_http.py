@@ -287,13 +287,16 @@ def test_a_proxy_from_the_environment(tmp_path, data, monkeypatch):
 
 
 def test_the_hub(tmp_path, data, pauses, monkeypatch):
-    limited, resolved, tree = [True], [], "/api/datasets/org/set/tree/refs%2Fpr%2F1/d"
+    commit = "c0" * 20
+    limited, resolved, tree = [True], [], f"/api/datasets/org/set/tree/{commit}/d"
 
     def intercept(request):
         if request.headers["Authorization"] != f"Bearer {TOKEN}":
             return request.answer(401)
         if limited and limited.pop():
             return request.answer(429, {"RateLimit": '"api";r=0;t=42'})
+        if request.path == "/api/datasets/org/set/revision/refs%2Fpr%2F1?expand=sha":
+            return request.answer(200, {}, json.dumps({"sha": commit}).encode())
         if request.path.startswith(tree):
             first = request.path == tree
             link = {"Link": f'<{hub.url}{tree}?cursor=2>; rel="next"'} if first else {}
@@ -310,6 +313,6 @@ def test_the_hub(tmp_path, data, pauses, monkeypatch):
         assert urls == [f"{folder}/2.tar", f"{folder}/10.tar"] and 42 < pauses[0] < 43
         assert storage.stat(urls[0]) == Stat(len(data), storage.stat(f"{cdn.url}/a.tar").version)
         assert storage.read(urls[0]) == data
-        assert resolved == ["/datasets/org/set/resolve/refs%2Fpr%2F1/d/2.tar"]
+        assert resolved == [f"/datasets/org/set/resolve/{commit}/d/2.tar"]
         cdn.options = replace(cdn.options, intercept=lambda r: r.path.endswith("=1") and r.answer(403))
         assert storage.read(urls[0]) == data and len(resolved) == 2

@@ -121,6 +121,18 @@ def test_s3_writes(s3, copies):
         assert not storage.exists(url)
 
 
+@pytest.mark.s3
+@pytest.mark.parametrize("algorithm", ["CRC32", "SHA256"])
+def test_s3_multipart_upload_with_checksums_and_metadata(s3, algorithm):
+    extra, key = {"ChecksumAlgorithm": algorithm, "Metadata": {"owner": "me"}}, f"extra/{algorithm}.tar"
+    with Storage(s3.options | {"s3_additional_kwargs": extra}) as storage:
+        with storage.create(f"{s3.url}/{key}") as file:
+            file.write(DATA * 17)
+        assert storage.read(f"{s3.url}/{key}") == DATA * 17
+    metadata = s3.client().head_object(Bucket=s3.bucket, Key=key)["Metadata"]
+    assert {name.lower(): value for name, value in metadata.items()}["owner"] == "me"
+
+
 def read_and_compare(storage, url):
     sys.exit(storage.read(url) != DATA)
 

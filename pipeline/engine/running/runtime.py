@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 from shardline.engine.running.counters import METERED, STORED, Meter
 from shardline.engine.running.executors import Executors
@@ -17,6 +19,8 @@ from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.catalog import Catalog, Known
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.storage import Storage
+from shardline.sources.storage.cache.unused import unused_caches
+from shardline.sources.storage.commits import Commits
 from shardline.sources.threads import join
 from shardline.stages.base.source import Files, Listed, ResampleShards
 from shardline.stages.base.stage import PipelineStage, walk
@@ -29,6 +33,7 @@ class Runtime:
     Attributes:
         stages: Every stage, by its number. `sources` has those that can be listed.
         group: The process group of the ranks, if the user gave one.
+        commits: Where each branch on the Hub is held, for all sources and DataLoader workers.
         known: For each source's number, the most that its catalog may use: what a loaded state knew.
         reached: For a source's number, "end" once it was read to its end, or "anywhere" if its order can get there.
         records: What each replay of a teacher has open.
@@ -36,8 +41,9 @@ class Runtime:
         consumed: Seconds that the consumer spent on its own work between items.
     """
 
-    def __init__(self, stages: Sequence[PipelineStage], group: Any) -> None:
+    def __init__(self, stages: Sequence[PipelineStage], group: Any, commits: Commits | None = None) -> None:
         self.stages, self.group, self.pid = walk(stages), group, os.getpid()
+        self.commits = commits or Commits()
         self.sources = {number: stage for number, stage in enumerate(self.stages) if isinstance(stage, Listed)}
         self.known, self.reached, self.records = dict[int, Known](), dict[int, str](), dict[int, dict[int, Any]]()
         self.meters = [Meter() for _ in self.stages]
@@ -51,7 +57,7 @@ class Runtime:
         """What a source reads through, if it is files. All of a pipeline's share one read-ahead budget."""
         if number not in self._storages and isinstance(source := self.sources[number], Files):
             self._storages[number] = Storage(
-                **source.storage_settings(), shared=next(iter(self._storages.values()), None)
+                **source.storage_settings(), shared=next(iter(self._storages.values()), None), commits=self.commits
             )
         return self._storages.get(number)
 
@@ -73,6 +79,37 @@ class Runtime:
         for number, catalog in list(self._catalogs.items()):
             if catalog.known != known.get(number):
                 self._catalogs.pop(number).close()
+
+    def hold_commits(self, chosen: Mapping[str, str] | None = None) -> bool:
+        """Read these commits from now on. Return whether the data must be listed again.
+
+        By default they are the latest: the training process or one of its workers may have loaded a state.
+        """
+        if get_worker_info() is None:
+            self.commits.leave_parent()
+        before = self.commits.held
+        if chosen is None and not before:
+            return False
+        after = self.commits.latest() if chosen is None else dict(chosen)
+        moved = any(after.get(branch) != commit for branch, commit in before.items())
+        if moved:
+            self._stop_reading()
+            earlier, self._storages, self._catalogs = self._storages, {}, {}
+            for number, storage in earlier.items():
+                storage.commits = Commits(before)  # A pass that is still open keeps to what it listed.
+                if successor := self.storage(number):
+                    successor.counters = storage.counters
+        if chosen is None:
+            self.commits.held = after
+        else:
+            self.commits.choose(after)
+        return moved
+
+    @cached_property
+    def cache_warnings(self) -> list[str]:
+        """One for each cache that none of the sources can use."""
+        storages = {number: storage for number in self.sources if (storage := self.storage(number))}
+        return unused_caches((storage, self.catalog(number).names) for number, storage in storages.items())
 
     def warn_once(self, message: str) -> None:
         """Warn, unless this pipeline already has."""

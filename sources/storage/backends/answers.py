@@ -17,15 +17,20 @@ from shardline.sources.storage.backends.connections import FAULTS, Connection, C
 from shardline.sources.storage.cancel import Interruptible
 
 _SMALL = 64 << 10  # an unwanted body up to this size is read, to keep the connection
+_STRONG_HASH = re.compile(r"\b(sha-256|sha-512|md5)=:?([\w+/]{22,})", re.IGNORECASE)
 
 
 class Answer(Body):
     """A response, whose body is read straight into the caller's buffer."""
 
-    def __init__(self, pool: Connections, connection: Connection, response: http.client.HTTPResponse, url: str) -> None:
+    replicated = True
+
+    def __init__(
+        self, pool: Connections, connection: Connection, response: http.client.HTTPResponse, url: str, version_by: str
+    ) -> None:
         self.url, self.status, self.headers = url, response.status, response.headers
         self.length, self.certain = response.length, bool(response.chunked)
-        self._pool, self._response = pool, response
+        self._pool, self._response, self._version_by = pool, response, version_by
         self._connection: Connection | None = connection
         self._left, self._begun = response.length, False
         self._interrupt = connection.interrupt
@@ -33,18 +38,37 @@ class Answer(Body):
     @property
     def version(self) -> str | None:
         tag = self.headers.get("ETag", "").removeprefix("W/").strip('"')
-        return tag or self.headers.get("Last-Modified")
+        date = self.headers.get("Last-Modified")
+        return {"etag": tag or date, "date": date or tag}.get(self._version_by) or None
+
+    @property
+    def checksum(self) -> str | None:
+        # These headers describe the whole object, also in an answer to a range.
+        values = [
+            value for name in ("Repr-Digest", "Digest", "X-Goog-Hash") for value in self.headers.get_all(name, ())
+        ]
+        found = _STRONG_HASH.search(",".join(values))
+        return f"{found[1].lower()} {found[2]}" if found else None
 
     @property
     def encoding(self) -> str:
         encoding = self.headers.get("Content-Encoding", "").strip().lower()
         return "" if encoding in ("identity", "none", "aws-chunked", "utf-8") else encoding
 
-    def failure(self) -> Failure:
+    def start(self) -> bytes:
+        """As much of a small body as arrives."""
+        buffer, filled = memoryview(bytearray(_SMALL)), 0
+        with suppress(Failure):
+            while filled < _SMALL and (count := self.readinto(buffer[filled:])):
+                filled += count
+        return bytes(buffer[:filled])
+
+    def failure(self, explanation: str = "") -> Failure:
         """Close this answer, and return its status as a failure."""
         self.dismiss()
         phrase = http.client.responses.get(self.status, "")
-        return Failure(f"HTTP {self.status} {phrase}".strip(), status=self.status, wait=self._wait())
+        reason = f"HTTP {self.status} {phrase}".strip() + (f" ({explanation})" if explanation else "")
+        return Failure(reason, status=self.status, wait=self._wait())
 
     def _wait(self) -> float:
         after = self.headers.get("Retry-After", "").strip()
@@ -84,10 +108,7 @@ class Answer(Body):
     def dismiss(self) -> None:
         try:
             if self._left and self._left <= _SMALL:
-                buffer = memoryview(bytearray(self._left))
-                with suppress(Failure):
-                    while self.readinto(buffer):
-                        pass
+                self.start()
         finally:
             self.close()
 
@@ -101,7 +122,7 @@ class Answer(Body):
 class Gunzipped(Body):
     """An answer with `Content-Encoding: gzip`, as the bytes that it stands for."""
 
-    ranged = False
+    ranged, replicated = False, True
 
     def __init__(self, answer: Answer) -> None:
         self.stat, self._answer = Stat(None, answer.version), answer

@@ -57,12 +57,19 @@ class Body(ABC):
         ranged: False if the storage ignored the range, so that this is the object from its start.
         length: The bytes that it should hold, if known. They may be fewer than were asked for.
         certain: False if, without a length, a cut in the answer looks like its end.
+        replicated: Whether another server may answer next time, with another version for the same bytes.
     """
 
     stat: Stat
     ranged = True
     length: int | None = None
     certain = True
+    replicated = False
+
+    @property
+    def checksum(self) -> str | None:
+        """A strong hash of the whole object, if the storage tells one."""
+        return None
 
     @abstractmethod
     def readinto(self, buffer: memoryview) -> int:
@@ -103,6 +110,9 @@ class Backend(ABC):
     @abstractmethod
     def entries(self, url: str) -> list[Entry]:
         """What a folder holds. A missing folder, or a file, fails with status 404."""
+
+    def pinned(self, url: str) -> object:  # noqa: B027
+        """If `url` is on a branch, settle which commit that stands for."""
 
     def remove(self, url: str) -> None:
         raise read_only(url)

@@ -18,6 +18,7 @@ from shardline.sources.extras import require
 from shardline.sources.storage.backends.base import Backend, Body, BytesBody, Entry, Failure, Stat, replaced
 from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.backends.filesystem import translated
+from shardline.sources.storage.backends.s3_credentials import Credentials, NoCredentials
 from shardline.sources.storage.cancel import Interruptible
 from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.settings import Transport
@@ -99,6 +100,7 @@ class S3(Backend):
         }
         self._options = {**options, "config_kwargs": config, "use_listings_cache": False}
         self._clients, self._key = clients, f"s3 {tokenize(self._options)}"
+        self._credentials = Credentials(self._key)
 
     def _make(self) -> Any:
         filesystem = require("s3fs", "s3").S3FileSystem(**{**self._options, "skip_instance_cache": True})
@@ -120,7 +122,21 @@ class S3(Backend):
             arguments |= {"Key": key} | ({"VersionId": version} if version else {})
         if method != "abort_multipart_upload":
             arguments |= filesystem.req_kw
-        return _wait(url, filesystem._call_s3(method, Bucket=bucket, **arguments))
+        try:
+            return _wait(url, self._signed(partial(filesystem._call_s3, method, Bucket=bucket, **arguments)))
+        except NoCredentials:
+            self._clients.retire(self._key)  # a client that found none never looks again
+            raise
+
+    async def _signed(self, request: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        try:
+            answer = await request()
+        except Exception as error:
+            if failure := self._credentials.failure(error):
+                raise failure from None
+            raise
+        self._credentials.worked()
+        return answer
 
     def stat(self, url: str) -> Stat:
         try:
@@ -165,18 +181,23 @@ class S3(Backend):
     def upload(self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]) -> None:
         size, mark = os.fstat(file.fileno()).st_size, secrets.token_hex(8)
         publish = partial(self._publish, url, mark, overwrite)
+        # s3fs adds these to each request that takes them, unless the request has an argument of that name.
+        extra = self._options.get("s3_additional_kwargs") or {}
+        metadata = {**(extra.get("Metadata") or {}), _MARK: mark}
+        # An upload that was begun with an algorithm is completed only with each part's checksum.
+        receipt = ("ETag", f"Checksum{str(extra.get('ChecksumAlgorithm', '')).upper()}")
         if size <= _PART:
             body = os.pread(file.fileno(), size, 0)
-            retry(partial(publish, "put_object", Body=body, Metadata={_MARK: mark}))
+            retry(partial(publish, "put_object", Body=body, Metadata=metadata))
             return
         call = partial(self._call, url)
-        upload = retry(partial(call, "create_multipart_upload", Metadata={_MARK: mark}))["UploadId"]
+        upload = retry(partial(call, "create_multipart_upload", Metadata=metadata))["UploadId"]
         step, parts = max(_PART, -(-size // _MOST_PARTS)), []
         try:
             for number, start in enumerate(range(0, size, step), 1):
                 body = os.pread(file.fileno(), step, start)
                 sent = retry(partial(call, "upload_part", UploadId=upload, PartNumber=number, Body=body))
-                parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+                parts.append({"PartNumber": number} | {name: sent[name] for name in receipt if name in sent})
             retry(partial(publish, "complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts}))
         except BaseException:
             with suppress(Exception):

@@ -17,11 +17,12 @@ from shardline.sources.storage.backends.answers import Answer, Gunzipped
 from shardline.sources.storage.backends.base import Backend, Body, BytesBody, Entry, Failure, Stat
 from shardline.sources.storage.backends.connections import Connections, Proxy, Route
 from shardline.sources.storage.settings import Transport
-from shardline.sources.storage.urls import WEB, basename, join, origin
+from shardline.sources.storage.urls import WEB, basename, join, origin, scrub
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _REMEMBERED = 1024
+_LONGEST_EXPLANATION = 500
 _LONGEST_LISTING = 256 << 20
 _AS_WRITTEN = "".join(map(chr, range(33, 127)))  # a signature covers the URL's exact bytes
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
@@ -68,6 +69,7 @@ class Web(Backend):
         self._options = {**(options.get("client_kwargs") or {}), **options}
         self._headers = _user_headers(self._options, transport)
         self._timeout, self._connections = transport.timeout, connections
+        self._version_by = transport.version_by
         self._fresh_headers: dict[str, dict[str, str]] = {}
         self._routes: dict[tuple[str, str, int], Route] = {}
         self._locations: dict[str, str] = {}  # where redirects led, so that a range costs one request
@@ -80,7 +82,7 @@ class Web(Backend):
                 if answer.status == 200 and length.isdecimal() and int(length) and not answer.encoding:
                     return Stat(int(length), answer.version)
                 if answer.status in (404, 429):
-                    raise answer.failure()
+                    raise self._failure(answer, url)
                 if answer.status in (403, 405, 501):  # a URL that is signed for GET gives 403
                     self._headless.add(origin(url))
         with closing(self.get(url, 0, 1, None)) as body:
@@ -98,18 +100,30 @@ class Web(Backend):
                 raise Failure("HTTP 416 for a range that the object holds", status=416)
             return BytesBody(Stat(int(total[1]) if total else None, None))
         if answer.status not in (200, 206):
-            raise answer.failure()
+            raise self._failure(answer, url)
         # Servers label a stored .gz file as encoded. Its bytes are wanted as they are.
         stored = "gzip" in answer.encoding and basename(url).lower().endswith((".gz", ".tgz"))
         if answer.encoding and not stored:
             if answer.status == 206:
                 answer.close()
                 answer = self._request("GET", url, {})
-            return self._whole(answer)
+            return self._whole(answer, url)
         if answer.status == 200:
             answer.stat, answer.ranged = Stat(answer.length, answer.version), False
             return answer
         return self._part(answer, start)
+
+    def _failure(self, answer: Answer, url: str) -> Failure:
+        """The failure of a request for `url`, with the server's words but no secret that they repeat."""
+        said = scrub(scrub(self._explanation(answer), url), answer.url)
+        for value in self._credentials(url).values() if said else ():
+            for secret in re.findall(r"[^\s;=]{8,}", str(value)):
+                said = said.replace(secret, "***")
+        said = "".join(filter(str.isprintable, " ".join(said.split())))
+        return answer.failure(said[:_LONGEST_EXPLANATION].rstrip("."))
+
+    def _explanation(self, answer: Answer) -> str:
+        return answer.headers.get("X-Error-Message", "")  # the Hub's, which is also reached by https://
 
     def _part(self, answer: Answer, start: int) -> Answer:
         span = re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", answer.headers.get("Content-Range", "").strip())
@@ -120,9 +134,9 @@ class Web(Backend):
         answer.stat, answer.length = Stat(None if span[3] == "*" else int(span[3]), answer.version), length
         return answer
 
-    def _whole(self, answer: Answer) -> Body:
+    def _whole(self, answer: Answer, url: str) -> Body:
         if answer.status != 200:
-            raise answer.failure()
+            raise self._failure(answer, url)
         if answer.encoding in ("gzip", "x-gzip"):
             return Gunzipped(answer)
         if answer.encoding:
@@ -134,7 +148,7 @@ class Web(Backend):
     def _text(self, url: str) -> tuple[Answer, str]:
         answer = self._request("GET", url, {})
         text, buffer = bytearray(), memoryview(bytearray(64 << 10))
-        with closing(self._whole(answer)) as body:
+        with closing(self._whole(answer, url)) as body:
             while count := body.readinto(buffer):
                 text += buffer[:count]
                 if len(text) > _LONGEST_LISTING:
@@ -213,7 +227,9 @@ class Web(Backend):
             target = f"http://{authority}{target}"
             if route.proxy.authorization:
                 headers["Proxy-Authorization"] = route.proxy.authorization
-        return Answer(self._connections, *self._connections.request(route, method, target, headers), url)
+        return Answer(
+            self._connections, *self._connections.request(route, method, target, headers), url, self._version_by
+        )
 
     def _route(self, scheme: str, host: str, port: int) -> Route:
         tls = None

@@ -134,6 +134,12 @@ class CacheFolder:
                 if _cost(stop - start) > free:
                     stop = start + free // GRAIN * GRAIN
                 if stop <= start:
+                    if self._limit < GRAIN:
+                        self._warn_once(
+                            "cache size",
+                            f"The cache {self._root} caches nothing of a file above its max_bytes={self._limit}. "
+                            "That counts bytes: 50 GiB is 50 << 30.",
+                        )
                     return None
                 used[0] += _cost(stop - start)
                 return Draft(f"{stem}-{start // REGION}", start, stop)

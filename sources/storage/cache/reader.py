@@ -13,12 +13,12 @@ from shardline.sources.storage.urls import redact
 
 
 def cached_reader(session: Session, folder: CacheFolder, url: str, start: int, stop: int | None) -> Reading:
-    stat = session.versions.get(url) or session.pin(url, session.stat(url))
+    stat = session.versions.get(url) or session.versions.setdefault(url, session.stat(url))
     if stat.size is None or stat.version is None:
         session.warn_once(
             "cache version",
             f"{redact(url)} is not cached: its storage tells no size or no version (ETag or "
-            "Last-Modified), so a stale copy could not be told from a good one.",
+            "Last-Modified; none counts under version_by='size'), so a stale copy could not be told from a good one.",
         )
         return Reader(session, url, start, stop)
     return CachedReader(session, folder, folder.locate(url, stat), url, start, stop, stat.size)
