@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import check_count, check_function
 from shardline.stages.base.buffers import BatchBuffers, Group, Work
 from shardline.stages.base.items import Items, Padding, as_list
+from shardline.stages.base.source import Source
 from shardline.stages.base.stage import Composite, Fallible, Level, Part, PipelineStage, SampleStage
 from shardline.stages.collate import Collator, marked_as_padding, uncollate
 
@@ -89,3 +90,10 @@ class Unbatch(SampleStage):
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         return [uncollate(batch) for batch in values]
+
+
+def gives_batches(stages: Sequence[PipelineStage]) -> bool:
+    """Whether the items after these stages are batches that one of them has made."""
+    return isinstance(
+        next((s for s in reversed(stages) if isinstance(s, (Collating, Unbatch, Source))), None), Collating
+    )

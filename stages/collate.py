@@ -32,7 +32,7 @@ class Collator:
                 return list(values)
             return torch.from_numpy(array)
         if all(issubclass(kind, torch.Tensor) for kind in kinds):
-            return self._tensors(values, where)
+            return typed_like(self._tensors(values, where), values)
         if all(issubclass(kind, (np.ndarray, np.generic, int, float)) for kind in kinds):
             self._check_shapes([np.shape(value) for value in values], where)
             array = np.stack(values)
@@ -85,6 +85,23 @@ class Collator:
             )
 
 
+def typed_like(tensor: Any, originals: Sequence[Any]) -> Any:
+    """`tensor` as torchvision's `Image`, `Mask` and so on, if the originals are all that, with the same attributes."""
+    first = originals[0]
+    if torchvision_type(first) is None or any(
+        (type(each), vars(each)) != (type(first), vars(first)) for each in originals
+    ):
+        return tensor
+    typed = tensor.as_subclass(type(first))
+    vars(typed).update(vars(first))
+    return typed
+
+
+def torchvision_type(value: Any) -> str | None:
+    """The name of the `tv_tensors` class that `value` belongs to. It needs no import of torchvision."""
+    return next((k.__name__ for k in type(value).__mro__ if k.__module__.startswith("torchvision.tv_tensors")), None)
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
@@ -121,7 +138,7 @@ def uncollate(batch: Any) -> list[Any]:
     if not isinstance(batch, (Mapping, tuple)):
         if isinstance(batch, (str, bytes)) or not hasattr(batch, "__len__"):
             raise UsageError(f"unbatched needs batches, but it got a {type(batch).__name__}.")
-        return list(batch)
+        return [typed_like(row, [batch]) for row in batch] if torchvision_type(batch) else list(batch)
     columns = [uncollate(column) for column in (batch.values() if isinstance(batch, Mapping) else batch)]
     if len(lengths := {len(column) for column in columns}) > 1:
         raise DataError(f"the batch's columns have different lengths, {sorted(lengths)}")

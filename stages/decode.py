@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +12,8 @@ import numpy as np
 
 from shardline.sources.codecs import as_decoder, decoder_for
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.errors import DataError, LimitError, cause_of, is_fatal
-from shardline.stages.base.arguments import check_function
+from shardline.sources.errors import DataError, LimitError, ShardlineWarning, UsageError, cause_of, is_fatal
+from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.stage import SampleStage
 from shardline.stages.samples import fields_of
@@ -40,33 +41,93 @@ class Decode(SampleStage):
     def runs_user_code(self) -> bool:
         return any(choice is not None and not isinstance(choice, Decoder) for choice in self._chosen.values())
 
-    def _decoder(self, name: str) -> Decoder | None:
+    def _named(self, name: str) -> str | None:
+        """The name under which the user chose a decoder for this field. An exact match wins over one in other case."""
         plain = name.removesuffix(".gz")
         extension = plain.rpartition(".")[2]
-        for known in (name, plain, extension, _SPELLINGS.get(extension)):
-            if known in self._chosen:
-                choice = self._chosen[known]
-                return None if choice is None else as_decoder(name, choice)
-        return decoder_for(name, allow_pickle=self.allow_pickle)
+        for known in (name, plain, extension, _SPELLINGS.get(extension.lower(), extension)):
+            alike = [known] if known in self._chosen else [c for c in self._chosen if c.lower() == known.lower()]
+            if alike:
+                return alike[0]
+        return None
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         samples = [sample.copy() if type(sample) is dict else dict(fields_of(sample)) for sample in values]
-        for name in sorted(set().union(*samples), key=str):
-            if not isinstance(name, str) or name.startswith("__") or (decoder := self._decoder(name)) is None:
+        names = sorted(name for name in set().union(*samples) if isinstance(name, str) and not name.startswith("__"))
+        chosen = {name: named for name in names if (named := self._named(name)) is not None} if self._chosen else {}
+        for name in names:
+            if name not in chosen:
+                decoder = decoder_for(name, allow_pickle=self.allow_pickle)
+                self._warn_if_missed(name, decoder, samples, chosen)
+            else:
+                decoder = None if (choice := self._chosen[chosen[name]]) is None else as_decoder(name, choice)
+            if decoder is None:
                 continue
-            holders, seeds = samples, work.seeds
-            blobs = [sample.get(name) for sample in samples]
+            holders, seeds, blobs = samples, work.seeds, [sample.get(name) for sample in samples]
             if set(map(type, blobs)) != {bytes}:
+                if name in chosen:
+                    blobs = [_encoded(name, blob) for blob in blobs]
+                    for sample, files, seed in zip(samples, blobs, seeds):
+                        if isinstance(files, list):
+                            sample[name] = _decode_list(name, decoder, files, seed, work)
                 has = [number for number, blob in enumerate(blobs) if isinstance(blob, bytes)]
-                holders, blobs, seeds = (
-                    [samples[n] for n in has],
-                    [blobs[n] for n in has],
-                    seeds[np.array(has, int)],
-                )
+                holders, blobs, seeds = [samples[n] for n in has], [blobs[n] for n in has], seeds[np.array(has, int)]
             if holders:
                 for sample, value in zip(holders, _decode(name, decoder, blobs, seeds, work)):
                     sample[name] = value
         return samples
+
+    def _warn_if_missed(self, name: str, default: Decoder | None, samples: list[Any], chosen: dict[str, str]) -> None:
+        """Warn of a sample that none of the user's decoders applies to, where one was probably meant for `name`."""
+        named = {known: choice for known, choice in self._chosen.items() if choice is not None}
+        if not named or (default is not None and _medium(default) not in map(_medium, named.values())):
+            return
+        for sample in samples:
+            if chosen.keys().isdisjoint(sample) and (isinstance(sample.get(name), bytes) or _is_file(sample.get(name))):
+                message = (
+                    f"decode has decoders for {list(named)}, but some samples have none of those fields, and have "
+                    f"{name!r}. Name that field too: with a decoder, or with None to leave it as it is."
+                )
+                warnings.warn(message, ShardlineWarning, stacklevel=2)
+                return
+
+
+def _medium(decoder: Choice) -> Any:
+    """What decoders of the same kind of file have in common: their place in the package."""
+    place = type(decoder).__module__.split(".")[2:3]
+    return place if place in (["image"], ["audio"], ["video"]) else object()
+
+
+def _is_file(value: Any) -> bool:
+    """Whether this is an image, a sound or a video as the Hub's Parquet files hold it."""
+    return isinstance(value, Mapping) and "bytes" in value and value.keys() <= {"bytes", "path"}
+
+
+def _encoded(name: str, value: Any) -> Any:
+    """The bytes in a field for which a decoder was named, or a list of such. None, a missing value, stays."""
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, (bytearray, memoryview)):
+        return bytes(value)
+    if isinstance(value, (list, tuple)):
+        return [_encoded(name, each) for each in value]
+    if not _is_file(value):
+        raise UsageError(
+            f"decode has a decoder for {name!r}, but that field holds {type(value).__name__}, not bytes. If it is "
+            "decoded already, leave it out or use map_dict. If it is a path, read the file in a map first."
+        )
+    if value["bytes"] is None and value.get("path") is not None:
+        raise DataError(
+            f"its field {name!r} has no bytes, only the path {brief(value['path'])}. Read that file in a map first"
+        )
+    return _encoded(name, value["bytes"])
+
+
+def _decode_list(name: str, decoder: Decoder, files: Any, seed: Any, work: Work) -> Any:
+    """All the files of one sample get its seed."""
+    if isinstance(files, list):
+        return [_decode_list(name, decoder, each, seed, work) for each in files]
+    return None if files is None else _decode(name, decoder, [files], np.array([seed]), work._replace(buffers=None))[0]
 
 
 def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Work) -> list[Any]:

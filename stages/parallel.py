@@ -12,7 +12,7 @@ from typing import Literal
 from shardline.sources.cores import allowed_cores, quota
 from shardline.stages.base.arguments import check_choice, check_count, check_function
 from shardline.stages.base.stage import PipelineStage
-from shardline.stages.ranks import ranks_on_node
+from shardline.stages.launchers import likely_ranks_on_node, ranks_on_node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,9 +51,10 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
     """The cores that this rank really has: by affinity, the cgroup's quota and the ranks on its node."""
     import torch.utils.data
 
-    machine, allowed, ranks = os.cpu_count() or 1, allowed_cores(), ranks_on_node() or 1
-    # srun and mpirun can bind each rank to cores of its own; torchrun's ranks inherit one set.
-    bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
+    machine, allowed = os.cpu_count() or 1, allowed_cores()
+    ranks, launcher = ranks_on_node() or (likely_ranks_on_node(), None)
+    # srun and mpirun can bind each rank to cores of its own; other launchers' ranks inherit one set.
+    bound = allowed * ranks <= machine and launcher and launcher.scheduler
     cores = min(allowed / (1 if bound else ranks), quota(cgroups, own) / ranks)
     loader = torch.utils.data.get_worker_info()
     return max(round(cores / (loader.num_workers if loader else 1)), 1)

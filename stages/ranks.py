@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import sys
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.stages.base.arguments import check_count
 from shardline.stages.base.source import Directive
 from shardline.stages.base.stage import PipelineStage
-
-# (rank, world size, ranks on this node). SLURM's are those of a step: a batch script that merely asked
-# for many tasks, and runs one Python, has SLURM_NTASKS too.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
-)
+from shardline.stages.launchers import all_ranks, launched, ranks_on_node
+from shardline.stages.launchers import distributed as distributed
 
 
 class Layout(NamedTuple):
@@ -28,31 +20,6 @@ class Layout(NamedTuple):
     world_size: int = 1
     lanes: int = 1
     nodes: int = 1
-
-
-def distributed() -> Any:
-    """`torch.distributed` if this process has initialised it, else None."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
-
-
-def _number(name: str) -> int:
-    try:
-        return int(os.environ[name].split("(")[0].split(",")[0])
-    except ValueError:
-        raise UsageError(f"The environment variable {name} is {os.environ[name]!r}, not a number.") from None
-
-
-def ranks_on_node() -> int | None:
-    """How many ranks the launcher has started on this machine, if it says."""
-    return next((_number(local) for _, _, local in _LAUNCHERS if os.environ.get(local)), None)
-
-
-def _launched() -> tuple[int, int]:
-    for rank, world_size, _ in _LAUNCHERS:
-        if os.environ.get(rank) and os.environ.get(world_size):
-            return _number(rank), _number(world_size)
-    return 0, 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,8 +53,7 @@ class SplitByRank(Directive):
         if self.nodes is True and world_size > 1:
             if (local := ranks_on_node()) is None:
                 raise UsageError("The launcher does not say how many ranks a node has. Pass nodes=<their number>.")
-            everyone = distributed().get_world_size() if distributed() else max(_launched()[1], world_size)
-            nodes = min(max(everyone // local, 1), world_size)
+            nodes = min(max(max(all_ranks(), world_size) // local[0], 1), world_size)
         if world_size % nodes:
             raise UsageError(f"{world_size} ranks do not divide among nodes={nodes}.")
         return rank, Layout(world_size, lanes, nodes)
@@ -101,7 +67,16 @@ class SplitByRank(Directive):
             return dist.get_rank(self.group), dist.get_world_size(self.group)
         if self.group is not None:
             raise UsageError("group= was given, but torch.distributed is not initialised in this process.")
-        return _launched()
+        rank, world_size, launcher = launched()
+        if launcher and launcher.scheduler and world_size > 1:
+            warnings.warn(
+                f"This process reads one share in {world_size} of the data, because {launcher.scheduler}'s "
+                f"{launcher.world_size} says so. If the other tasks do not read the rest, use .split_by_rank(False). "
+                "If they do, pass rank= and world_size=, or initialise torch.distributed first.",
+                ShardlineWarning,
+                stacklevel=1,
+            )
+        return rank, world_size
 
     def pinned(self) -> SplitByRank:
         """The same split for a helper process, which has no process group to ask."""

@@ -128,7 +128,8 @@ class CoreMethods(Chain):
             decoders: As `fields`, for names such as "seg.png" or "jpg;png".
             allow_pickle: Unpickle `.pkl` fields, which runs whatever code the data holds.
             fields: For a field's name or last extension: a decoder from `sl.image`, `sl.audio` or
-                `sl.video`, any function of the bytes, or None to leave them alone.
+                `sl.video`, any function of the bytes, or None to leave them alone. It also applies to a list of
+                files, and to the Hub's `{bytes, path}`. A field that holds anything else but None is an error.
 
         >>> sample = next(iter(sl.shards("data/train-0000.tar").decode(jpg=sl.image.center_crop(16))))
         >>> sample["jpg"].shape, type(sample["cls"])
@@ -284,10 +285,11 @@ class CoreMethods(Chain):
         channels_last: bool = False,
         images: Sequence[str | int] | None = None,
     ) -> Self:
-        """Move every tensor of each batch to `device`, and finish its images there.
+        """Move every tensor and array of each batch, in any container, to `device`, and finish its images there.
 
         On CUDA the copy goes through pinned memory on a side stream, one batch ahead. Images travel as
-        `uint8`. They are the `uint8` tensors of shape (N, ..., 3, H, W), unless `images` names them.
+        `uint8`. Unless `images` names them, they are torchvision's `Image` and `Video`, and plain tensors of
+        shape (N, ..., 3, H, W), or (3, H, W) in a list. A `Mask` never is one, nor is a field named as a mask.
 
         Args:
             normalize: "imagenet", "clip", "unit" (to between 0 and 1), or (mean, std) on that scale.

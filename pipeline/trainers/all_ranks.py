@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline.pipeline import Pipeline
 from shardline.sources.errors import StateError, UsageError
-from shardline.stages.ranks import distributed
+from shardline.stages.launchers import distributed
 
 VERSION = 1
 

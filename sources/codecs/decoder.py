@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.errors import ShardlineWarning
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
+from shardline.sources.scope import current
 
 Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
 """Gives room in the batch for a chunk: a C-contiguous `uint8` array of shape (samples, *shape)."""
@@ -17,6 +20,11 @@ Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
 
 class Decoder:
     """Turns a field's bytes into a value. It is frozen, thread-safe, and draws only from its seed."""
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the result depends on the seed."""
+        return False
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         """Decode one field, or raise an exception that says what is wrong with it."""
@@ -26,6 +34,11 @@ class Decoder:
         """The same values as `decode` gives. If it raises, the engine finds the culprit with `decode`."""
         return [self.decode(data, seed, limits) for data, seed in zip(fields, seeds.tolist())]
 
-    def __call__(self, data: bytes, seed: int = 0) -> Any:
-        """Decode one field outside a pipeline."""
-        return self.decode(data, seed, Limits())
+    def __call__(self, data: bytes, seed: int | None = None) -> Any:
+        """Decode one field yourself. In a function that a pipeline calls, the seed comes from the sample."""
+        if (scope := current.scope) is not None:
+            return self.decode(data, scope.seed_for(type(self), data) if seed is None else seed, scope.limits)
+        if seed is None and self.is_random:
+            message = "Outside a pipeline, a random decoder makes the same choice at every call. Pass seed=."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+        return self.decode(data, seed or 0, Limits())

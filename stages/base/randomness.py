@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import random
-import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
 from shardline.sources.errors import UsageError
+from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
+from shardline.sources.scope import current
+from shardline.stages.base.buffers import Group
+from shardline.stages.base.items import Items
 
 
 class Scope:
@@ -20,11 +25,17 @@ class Scope:
     With `seeds_globals`, the global generators of `random`, NumPy and torch (on the CPU) follow the
     seed while the scope is entered, and the caller gets its own back afterwards. A scope that is
     entered again goes on where it was.
+
+    Attributes:
+        item: What the user's code was given. With `grouped`, it is a batch or a window of samples.
     """
 
     def __init__(self, seeds_globals: bool, limits: Limits, reader: tuple[int, int]) -> None:
         self.seed, self.limits, self.reader = 0, limits, reader
         self.label: Any = None
+        self.item: Any = None
+        self.grouped, self._turn = False, 0
+        self._draws: _Draws | None = None
         self.generator: np.random.Generator | None = None
         self._torch: Any = None
         self._own: Any = None
@@ -35,23 +46,34 @@ class Scope:
 
     def reseed(self, seed: int) -> None:
         """Start on the sample that has this seed."""
-        self.seed, self.generator = seed, None
+        self.seed, self.generator, self._draws = seed, None, None
         if self._torch is not None:
             # All three are Mersenne Twisters: one seed for them all would give one stream.
             random.seed(seed)
             np.random.seed(seed >> 32)
             self._torch.manual_seed(seed & 0xFFFFFFFF)
 
+    def next_turn(self) -> None:
+        """A generator, which has one seed for all its samples, has taken or given one."""
+        self._turn, self._draws = self._turn + 1, None
+
+    def seed_for(self, decoder: type, data: bytes) -> int:
+        """A new seed at each call on the same field. The n-th calls on the fields of one sample share theirs."""
+        self._draws = self._draws or _Draws(self.item, self.grouped)
+        draw = self._turn, *self._draws.take(decoder, data)
+        # A sample's first draw is the one that `decode` gives its other fields.
+        return derive(self.seed, *draw) if any(draw) else self.seed
+
     @contextmanager
     def entered(self, again: bool = False) -> Iterator[Scope]:
         """Be the current scope. `again` says that it will be entered once more."""
-        outer, _current.scope = _current.scope, self
+        outer, current.scope = current.scope, self
         callers = self._states()
         self._restore(self._own)
         try:
             yield self
         finally:
-            _current.scope = outer
+            current.scope = outer
             self._own = self._states() if again else None
             self._restore(callers)
 
@@ -65,18 +87,43 @@ class Scope:
             self._torch.set_state(states[2])
 
 
-class _Current(threading.local):
-    scope: Scope | None = None
+class _Draws:
+    """Counts the calls of decoders on each field of an item."""
+
+    def __init__(self, item: Any, grouped: bool) -> None:
+        self._calls: Counter[Any] = Counter()
+        # By a field's id: the row of its sample, from 1, and the field, which keeps the id from being reused.
+        self._fields: dict[int, tuple[int, bytes]] = {}
+        self._find(item, 0, grouped, depth=5)
+
+    def _find(self, value: Any, row: int, grouped: bool, depth: int) -> None:
+        value = value.members if isinstance(value, Group) else value
+        value = value.values if isinstance(value, Items) else value
+        if isinstance(value, bytes):
+            self._fields.setdefault(id(value), (row, value))
+        elif depth and isinstance(value, (Mapping, tuple, list)):
+            # A batch has its samples in lists. So has a packed block, whose samples are dicts.
+            rows = not row and isinstance(value, list) and (grouped or all(map(_is_sample, value)))
+            for number, inner in enumerate(value.values() if isinstance(value, Mapping) else value, 1):
+                self._find(inner, number if rows else row, grouped, depth - 1)
+
+    def take(self, decoder: type, data: bytes) -> tuple[int, int]:
+        """The row of the sample that `data` belongs to, and how often such a decoder was called on it before."""
+        row, field = self._fields.get(id(data), (0, None))
+        key = decoder, id(data) if field is data else (len(data), crc32(data))
+        self._calls[key] += 1
+        return row, self._calls[key] - 1
 
 
-_current = _Current()
+def _is_sample(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() != {"bytes", "path"}  # The Hub's form of one file.
 
 
 def current_scope(asker: str = "This") -> Scope:
     """The scope in which the engine has called the running code."""
-    if _current.scope is None:
+    if not isinstance(current.scope, Scope):
         raise UsageError(f"{asker} works only inside a function that a pipeline is calling, such as a map.")
-    return _current.scope
+    return current.scope
 
 
 def rng() -> np.random.Generator:

@@ -4,7 +4,9 @@ import multiprocessing
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
+import torch
 import torch.distributed as dist
 from launching import outcome, report
 from shardsets import numbers, stop_after
@@ -64,9 +66,27 @@ def timeout(rank):
     group = dist.new_group([0, 1], timeout=timedelta(seconds=120))
     result = outcome(steps, uneven(group=group).end_together(timeout=0.2)) if rank == 0 else None
     dist.barrier()
-    if rank == 1:  # Answers the vote that rank 0 gave up on, so that the group can be destroyed.
-        next(iter(uneven(group=group).end_together()), None)
     return result
+
+
+def leaving_early(rank):
+    """Rank 1 takes one step only."""
+    group = dist.new_group([0, 1])
+    dist.barrier()
+    if rank > 1:
+        return dist.barrier()
+    batches = iter(sl.shards("full", index=False, group=group).batched(2).end_together(timeout=1.5))
+    next(batches)
+    result = outcome(list, batches) if rank == 0 else None
+    dist.barrier()
+    return result
+
+
+def no_backend(rank):
+    """On a GPU machine such a group calls its backend "undefined", and NCCL's takes no tensor of the CPU."""
+    refuse = mock.Mock(side_effect=RuntimeError("No backend type associated with device type cpu"))
+    with mock.patch.multiple(dist, get_backend=lambda group=None: "undefined", all_reduce=refuse), torch.device("meta"):
+        return [each["__key__"] for each in sl.shards("full", index=False).end_together("first")]
 
 
 def tensor_parallel(rank):
@@ -161,6 +181,8 @@ CASES = [
     until_last,
     resumed_together,
     timeout,
+    leaving_early,
+    no_backend,
     tensor_parallel,
     other_seed,
     other_shards,
@@ -187,7 +209,7 @@ def main(rank):
 
 
 if __name__ == "__main__":
-    import torch.distributed.checkpoint  # noqa: F401  Imported once, before the ranks are forked.
+    import torch.distributed.checkpoint
 
     counted()
     ranks = [multiprocessing.get_context("fork").Process(target=main, args=(rank,)) for rank in range(RANKS)]

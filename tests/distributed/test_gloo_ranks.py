@@ -40,6 +40,11 @@ def test_ranks_that_end_together_resume_at_every_step(saw):
 
 def test_a_missing_rank_times_out(saw):
     check_refused(saw["timeout"][:1], "ShardlineError", "did not hear from every rank within 0.2 s")
+    check_refused(saw["leaving_early"][:1], "ShardlineError", "has left its loop early")
+
+
+def test_the_vote_needs_nothing_of_the_trainers_backend_or_device(saw):
+    assert [len(keys) for keys in saw["no_backend"]] == [5] * 4, saw["no_backend"]
 
 
 @pytest.mark.parametrize("way", ["direct", "agreed"])

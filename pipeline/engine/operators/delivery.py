@@ -6,7 +6,6 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,11 @@ from shardline.engine.operators.reader import Reader
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
 from shardline.engine.running.faults import Fault
-from shardline.sources.errors import DataError, ShardlineError, UsageError
+from shardline.engine.running.movers import mover_for
+from shardline.engine.voting import count_votes
+from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.items import Items, as_list
 from shardline.stages.collate import marked_as_padding
-from shardline.stages.ranks import distributed
 
 
 class Together(Operator):
@@ -62,29 +62,8 @@ class Together(Operator):
         return items
 
     def _ranks_with_an_item(self, mine: bool) -> int:
-        import torch
-
-        ranks, timeout = self.reader.lanes, self.node.stage.timeout
-        if ranks == 1:
-            return int(mine)
-        dist, group = distributed(), self.reader.runtime.group
-        if torch.utils.data.get_worker_info():
-            raise UsageError("end_together cannot run in a DataLoader's worker. Use .parallel() in their place.")
-        if dist is None or dist.get_world_size(group) != ranks:
-            raise UsageError(
-                f"end_together needs a process group of the {ranks} ranks that share the data. "
-                "Call torch.distributed.init_process_group first, and pass group= if they are not all the ranks."
-            )
-        backend = str(dist.get_backend(group))
-        votes = torch.tensor([int(mine)], device="cuda" if "nccl" in backend and "gloo" not in backend else "cpu")
-        try:
-            dist.all_reduce(votes, group=group, async_op=True).wait(timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise ShardlineError(
-                f"end_together lost a rank, or did not hear from every rank within {timeout:g} s. One "
-                "has failed, or has left its loop early; every rank must take the same steps."
-            ) from error
-        return int(votes.item())
+        ranks = self.reader.lanes
+        return count_votes(mine, ranks, self.reader.runtime.group, self.node.stage.timeout) if ranks > 1 else int(mine)
 
 
 def _after(now: Mark, latest: Mark, taken: int) -> Position:
@@ -98,7 +77,7 @@ class OnDevice(Operator):
         super().__init__(node, reader, upstream(reader))
 
     def chunks(self, at: Position) -> Chunks:
-        mover, error, ended = self.node.stage.mover(), None, False
+        mover, error, ended = mover_for(self.node.stage), None, False
         coming: deque[tuple[Chunk, Callable[[], Any]]] = deque()
         with self.upstream.open(at) as stream:
             while True:

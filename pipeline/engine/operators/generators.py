@@ -21,6 +21,7 @@ from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.stages.base.items import Items, as_list
 from shardline.stages.base.randomness import Scope
 from shardline.stages.base.values import fingerprint, key_in, size_of
+from shardline.stages.batch import gives_batches
 from shardline.stages.inputs.generated import Share
 
 # A chunk ends at whichever comes first. The generator's own random state is kept between chunks, so
@@ -45,6 +46,7 @@ class Generated(Operator):
     def chunks(self, at: Position) -> Chunks:
         node, reader, (delivered, *saved) = self.node, self.reader, at or [0]
         scope = Scope(not self._live, node.placement.limits, (reader.number, reader.readers))
+        scope.grouped = gives_batches(reader.runtime.stages[: node.number + 1])
         with scope.entered(again=True):
             scope.reseed(own_seed(node, reader, "globals"))
         given, running, error = 0, np.zeros(1, np.uint64), None
@@ -118,6 +120,8 @@ class _Call:
                 for self._scope.label, self._input_id, self._input in zip(
                     items.labels, items.ids.tolist(), as_list(items.values)
                 ):
+                    self._scope.item = self._input
+                    self._scope.next_turn()
                     yield self._input
 
     def _mark(self, value: Any) -> int:
@@ -139,6 +143,7 @@ class _Call:
         try:
             with scope.entered(again=True), busy, raising_for(node.stage):
                 for value in self._outputs:
+                    scope.next_turn()
                     values.append(value)
                     labels.append(scope.label)
                     marks.append(self._mark(value))

@@ -58,7 +58,7 @@ class Windows(Operator):
         scope = Scope(True, node.placement.limits, (reader.number, reader.readers))
         with scope.entered(), Busy(stage, lambda: window.labels), raising_for(stage, "a window that begins with "):
             scope.reseed(own_seed(node, reader, number, "divide"))
-            scope.label = window.labels[0]
+            scope.label, scope.item, scope.grouped = window.labels[0], window, True
             arranged: Items = stage.arrange(window, seed)
         counted = 0 if isinstance(stage, Composite) else len(arranged)
         reader.runtime.meters[node.number].add(counted, time.perf_counter() - began)

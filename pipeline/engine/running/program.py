@@ -20,6 +20,7 @@ from shardline.stages.base.items import HOLE, Items, as_list
 from shardline.stages.base.randomness import Scope
 from shardline.stages.base.stage import is_part, parts
 from shardline.stages.base.values import fingerprint, fingerprints, key_in, size_of
+from shardline.stages.batch import gives_batches
 from shardline.stages.samples import Select
 
 TASK_BYTES = 16 << 20
@@ -94,6 +95,7 @@ class Runner:
     def __init__(self, stages: Sequence[Any], buffers: BufferPool, seeds_globals: bool) -> None:
         self._stages, self._buffers, self._seeds_globals = stages, buffers, seeds_globals
         self._parts, self._slice = cache(lambda number: parts(stages[number])), SLICE
+        self._grouped = cache(lambda number: gives_batches(stages[: number + 1]))
 
     def run(self, program: Program, items: Items) -> Outcome:
         """Do all the work on `items`."""
@@ -185,11 +187,13 @@ class Runner:
         # A batch is one piece of work, however large.
         room, weighs = program.room, not program.member_calls and len(values) > 1
         scope = Scope(self._seeds_globals and stage.runs_user_code and stage.seeded, work.limits, program.reader)
+        scope.grouped = self._grouped(call.number)
         with scope.entered(), Busy(owner, lambda: [scope.label]):
             for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
                 if room < 0 and (origins is None or origins[len(results)] != origins[len(results) - 1]):
                     break
                 scope.reseed(seed)
+                scope.item = value
                 try:
                     results.append(result := apply(value))
                     room -= weighs and result is not value and size_of(result)

@@ -1,0 +1,274 @@
+"""Moves the tensors of a batch to the device, and finishes its images there."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+import warnings
+from collections import UserDict, deque
+from collections.abc import Callable, Mapping
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.stages.collate import torchvision_type, typed_like
+from shardline.stages.device import ToDevice
+
+Path = tuple[Any, ...]
+"""The keys, attributes and positions that lead to a value. `_ROW` stands for any element of a list of like things."""
+_ROW = ...
+
+_PLAIN = {str, bytes, int, float, bool}
+_MASK_NAME = re.compile(r"(^|[._ -])masks?(\.|$)", re.IGNORECASE)
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def mover_for(stage: ToDevice) -> Mover:
+    """What moves this process's batches."""
+    device = torch.device(stage.device)
+    if device.type != "cpu" and torch.utils.data.get_worker_info():
+        raise UsageError(
+            f"to_device({str(device)!r}) cannot run in a DataLoader's worker. Iterate over the pipeline itself, "
+            "with .parallel() in place of the workers."
+        )
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UsageError('to_device("cuda") found no GPU. The same call works with "cpu".')
+    return (CudaMover if device.type == "cuda" else Mover)(stage, device)
+
+
+class Mover:
+    """Moves batches by plain copies, and finishes their images."""
+
+    ahead = 0
+
+    def __init__(self, stage: ToDevice, device: torch.device) -> None:
+        self.stage, self.device = stage, device
+        self._names = [stage.images] if isinstance(stage.images, (str, int)) else stage.images
+        self._scale = self._shift = None
+        if statistics := stage.statistics():
+            mean, deviation = statistics
+            self._scale, self._shift = (
+                torch.tensor(side, dtype=torch.float32).view(-1, 1, 1).to(device)
+                for side in (1 / (255 * deviation), -mean / deviation)
+            )
+        # Where this batch has images, where it has None, and whether it has any tensor that could be an image.
+        self._images, self._missing, self._could_be = list[Path](), list[Path](), False
+        self._had_images: set[Path] = set()
+        self._guesses: dict[Path, bool] = {}
+        self._open: set[int] = set()  # The objects that the walk is inside, as one may refer to its parent.
+
+    def send(self, batch: Any) -> Callable[[], Any]:
+        """Start the move. The result gives the batch, ready for use."""
+        self._images, self._missing, self._could_be, self._open = [], [], False, set()
+        moved = self._walk(batch, ())
+        self._had_images.update(path[:length] for path in self._images for length in range(1, len(path) + 1))
+        self._images += filter(self._stands_for_images, self._missing)
+        if not self._images and (self.stage.normalize or self._names):
+            raise UsageError(
+                "to_device found no images to finish in the batch. They must be uint8 tensors of shape "
+                "(N, 3, H, W), or be named by images=, and to_device must come after batched."
+            )
+        for name in self._names or ():
+            if not any(_leads_through(path, name) for path in self._images):
+                warnings.warn(f"to_device found no image under {name!r} in a batch.", ShardlineWarning, stacklevel=2)
+        return lambda: moved
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An ordinary tensor on the device."""
+        narrower = _NARROWER.get(tensor.dtype) if self.device.type == "mps" else None  # MPS has no doubles.
+        return (tensor if narrower is None else tensor.to(narrower)).to(self.device)
+
+    def let_move(self, value: Any) -> Any:
+        """A value that knows how to move, on the device: a sparse tensor, a `PackedSequence`, a graph."""
+        return Mover.copy(self, value) if isinstance(value, torch.Tensor) else copy.copy(value).to(self.device)
+
+    def _walk(self, value: Any, path: Path) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
+            if not (value.flags.writeable and value.dtype.isnative and all(_usable(s, value) for s in value.strides)):
+                value = value.astype(value.dtype.newbyteorder("="), order="C")
+            value = torch.from_numpy(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if value is None:
+            self._missing.append(path)
+        if value is None or type(value) in _PLAIN or isinstance(value, (type, ModuleType)) or id(value) in self._open:
+            return value
+        self._open.add(id(value))
+        moved = self._container(value, path)
+        self._open.remove(id(value))
+        return moved
+
+    def _container(self, value: Any, path: Path) -> Any:
+        if hasattr(value, "decode_together"):
+            return self._container([value], path)[0]
+        if isinstance(value, list) and value and all(hasattr(each, "decode_together") for each in value):
+            self._images.append(path)
+            return self._finish(value[0].decode_together(value, self.device))
+        if isinstance(value, Mapping):
+            items = {key: self._walk(item, (*path, key)) for key, item in value.items()}
+            if type(value) is dict or not isinstance(value, (dict, UserDict)):
+                return items
+            moved = copy.copy(value)
+            for key, item in items.items():
+                moved[key] = item
+            return moved
+        if dataclasses.is_dataclass(value):
+            return self._attributes(value, [f.name for f in dataclasses.fields(value) if hasattr(value, f.name)], path)
+        if callable(getattr(value, "to", None)) and not hasattr(value, "unit"):  # A quantity's `to` converts units.
+            return self.let_move(value)
+        if isinstance(value, (tuple, list, deque)):
+            return self._sequence(value, path)
+        own = [*getattr(value, "__dict__", ()), *(n for n in getattr(value, "__slots__", ()) if hasattr(value, n))]
+        if isinstance(value, SimpleNamespace) or any(_holds_tensor(getattr(value, name)) for name in own):
+            return self._attributes(value, own, path)
+        return value
+
+    def _sequence(self, value: Any, path: Path) -> Any:
+        if set(map(type, value)) <= _PLAIN:
+            return value
+        # A DataLoader's collate gives a list for a tuple. Its columns differ in kind, and a list's rows do not.
+        kinds = {
+            (type(each), getattr(each, "ndim", 0), getattr(each, "dtype", 0)) for each in value if each is not None
+        }
+        rows = not isinstance(value, tuple) and len(kinds) <= 1
+        names = getattr(value, "_fields", range(len(value)))
+        items = []
+        for at, (name, item) in enumerate(zip(names, value)):
+            step = (
+                (_ROW if rows else name,)
+                if path or self._names is None
+                else (at, *[name] * (name != at), *[_ROW] * rows)
+            )
+            items.append(self._walk(item, (*path, *step)))
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+    def _attributes(self, value: Any, names: list[str], path: Path) -> Any:
+        moved = copy.copy(value)
+        for name in names:
+            object.__setattr__(moved, name, self._walk(getattr(value, name), (*path, name)))  # It may be frozen.
+        return moved
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            return self.let_move(tensor)
+        self._could_be |= tensor.dim() >= 4 or (tensor.dim() == 3 and _ROW in path)
+        if not self._is_image(tensor, path):
+            return typed_like(self.copy(tensor), [tensor])
+        self._images.append(path)
+        return typed_like(self._finish(self.copy(tensor)), [tensor])
+
+    def _is_named(self, path: Path) -> bool:
+        return any(_leads_through(path, name) for name in self._names or ())
+
+    def _stands_for_images(self, path: Path) -> bool:
+        """Whether a None at `path` means that this batch has no images, as a batch of text alone may."""
+        if self._names is not None:
+            return self._is_named(path)
+        return not self._could_be or tuple(step for step in path if step is not _ROW) in self._had_images
+
+    def _is_image(self, tensor: torch.Tensor, path: Path) -> bool:
+        kind = torchvision_type(tensor)
+        if kind not in (None, "Image", "Video") or tensor.dim() < 3:
+            return False
+        if self._names is not None:
+            return self._is_named(path)
+        if tensor.dtype != torch.uint8 or kind:
+            return tensor.dtype == torch.uint8
+        # Outside a list, three axes are a batch of masks. In a tuple of columns, they are too.
+        listed = _ROW in path
+        if (tensor.dim() == 3 and not listed) or any(isinstance(s, str) and _MASK_NAME.search(s) for s in path):
+            return False
+        # With one figure for all channels, grey images count too; otherwise those are masks.
+        channels = (3,) if self._scale is None else (1, 3) if len(self._scale) == 1 else (len(self._scale),)
+        guess = tensor.shape[-3] in channels
+        # The whole batch as a list of 4-axis tensors is a DataLoader's tuple: its columns are different fields.
+        one_field = path != (_ROW,) or tensor.dim() == 3
+        if one_field and self._guesses.setdefault(path, guess) != guess and (self.stage.normalize or self.stage.dtype):
+            where = "".join(f"[{'i' if step is _ROW else repr(step)}]" for step in path)
+            raise UsageError(
+                f"to_device cannot tell whether batch{where} holds images: it has {tensor.shape[-3]} channels now, "
+                "and had another number before. Name the images with images=, or make masks tv_tensors.Mask."
+            )
+        return guess
+
+    def _finish(self, images: torch.Tensor) -> torch.Tensor:
+        last = self.stage.channels_last and images.dim() == 4
+        images = images.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+        if self._scale is not None and self._shift is not None:
+            if images.dtype != torch.uint8:
+                raise UsageError(f"normalize= is for uint8 images, and these are {images.dtype}.")
+            if len(self._scale) not in (1, images.shape[-3]):
+                raise UsageError(
+                    f"normalize= has figures for {len(self._scale)} channels, and these images have "
+                    f"{images.shape[-3]}. Give a (mean, std) that fits, or name the right images with images=."
+                )
+            images = images.to(torch.float32).mul_(self._scale).add_(self._shift)
+        return images.to(self.stage.dtype or images.dtype)
+
+
+def _leads_through(path: Path, name: str | int) -> bool:
+    """A key counts at any depth, and a position only in the batch itself."""
+    return name in (path if isinstance(name, str) else path[:1])
+
+
+def _usable(stride: int, array: Any) -> bool:
+    """Whether torch can share memory that has this stride."""
+    return stride >= 0 and not stride % array.itemsize
+
+
+def _holds_tensor(value: Any) -> bool:
+    """An object with only arrays, such as a SciPy matrix, needs them to stay arrays."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    return any(isinstance(each, torch.Tensor) for each in inner)
+
+
+class CudaMover(Mover):
+    """Copies through pinned memory on a side stream, one batch ahead of the training step."""
+
+    ahead = 1
+
+    def __init__(self, stage: ToDevice, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(stage, torch.device("cuda", index))
+        self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call,unused-ignore]
+        self._callers = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(self._callers)
+        self._made: list[torch.Tensor] = []
+
+    def send(self, batch: Any) -> Callable[[], Any]:
+        self._callers = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._stream):
+            arrival = super().send(batch)
+        done, made, self._made = self._stream.record_event(), self._made, []
+
+        def arrive() -> Any:
+            consumer = torch.cuda.current_stream(self.device)
+            consumer.wait_event(done)
+            for tensor in made:
+                tensor.record_stream(consumer)  # Or the allocator would reuse it while the step reads it.
+            return arrival()
+
+        return arrive
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type == "cpu" and not tensor.is_pinned():
+            # Torch's host allocator keeps pinned buffers, and reuses one only once its copy has finished.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        elif tensor.is_cuda:  # The caller's stream may still be writing it, and may free it once it is copied.
+            self._stream.wait_stream(self._callers)
+            tensor.record_stream(self._stream)
+        self._made.append(tensor.to(self.device, non_blocking=True))
+        return self._made[-1]
+
+    def let_move(self, value: Any) -> Any:
+        # Its memory cannot be handed from one stream to another: `record_stream` takes only ordinary tensors.
+        with torch.cuda.stream(self._callers):
+            return super().let_move(value)
+
+    def _finish(self, images: torch.Tensor) -> torch.Tensor:
+        self._made.append(super()._finish(images))
+        return self._made[-1]
