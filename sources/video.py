@@ -1,6 +1,7 @@
 """Video fields: mp4, mov, mkv, webm and avi. Needs the extra `video`.
 
-Frames are RGB, upright, and stacked in a `uint8` array of shape (frames, height, width, 3).
+Frames are RGB, stacked in a `uint8` array of shape (frames, height, width, 3). They are cropped, stretched to square
+pixels, turned and mirrored as the file tells a player to.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +23,15 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers, derive
 from shardline.sources.limits import Limits
+from shardline.sources.media.containers import Border, border
+from shardline.sources.media.display import Converter, Picture, Pixels
+from shardline.sources.media.ffmpeg import OPEN_OPTIONS, load, opened
 
 __all__ = ["clip", "frames"]
 
 Size = int | tuple[int, int] | None
-Pixels = NDArray[np.uint8]
 
-# Left to itself, FFmpeg would follow a playlist to other files and to the network.
-_OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,gif", "protocol_whitelist": "none"}
+_OPEN_OPTIONS = OPEN_OPTIONS
 _CONTAINERS = {"m4v": "mp4", "mkv": "matroska"}
 
 
@@ -92,14 +94,22 @@ def _as_shape(size: Size) -> tuple[int, int] | None:
     return height, width
 
 
+class _Track(NamedTuple):
+    stream: Any
+    packets: list[Any]
+    border: Border
+    aspect: Fraction  # a pixel's width over its height, at the start
+    overrides: bool  # whether that is the container's word against the codec's
+
+
 @dataclass(frozen=True)
 class Frames(Decoder):
     stride: int
     size: tuple[int, int] | None
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
-        with _open(data, limits) as (stream, packets):
-            return _stack(itertools.islice(_decode(stream, packets), 0, None, self.stride), self.size, limits)
+        with _open(data, limits) as track:
+            return _stack(itertools.islice(_decode(track), 0, None, self.stride), self.size, limits)
 
 
 @dataclass(frozen=True)
@@ -112,12 +122,13 @@ class Clip(Decoder):
     pad: bool
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
-        with _open(data, limits) as (stream, packets):
-            found = self._seek(stream, packets, seed) or self._sweep(stream, packets, seed)
+        with _open(data, limits) as track:
+            found = self._seek(track, seed) or self._sweep(track, seed)
             return _stack(found, self.size, limits)
 
-    def _seek(self, stream: Any, packets: list[Any], seed: int) -> list[Any] | None:
+    def _seek(self, track: _Track, seed: int) -> list[Picture] | None:
         """The clip's frames, or None if the packets' times prove a false guide."""
+        stream, packets = track.stream, track.packets
         shown = _timeline(stream, packets)
         if shown is None:
             return None
@@ -126,30 +137,30 @@ class Clip(Decoder):
         keyframes = [number for number, packet in enumerate(packets) if packet.is_keyframe]
         # By time, not by position: a frame may follow a keyframe in the file and yet rest on the one before.
         entries = np.searchsorted([packets[number].pts for number in keyframes], wanted, side="right") - 1
-        found: dict[int, Any] = {}
-        source: Iterator[Any] = iter(())
+        found: dict[int, Picture] = {}
+        source: Iterator[Picture] = iter(())
         reached = -np.inf
         for time, entry in zip(wanted, entries.tolist()):
             if packets[keyframes[entry]].pts > reached:
-                source = _decode(stream, packets[keyframes[entry] :])
+                source = _decode(track, keyframes[entry])
             while reached < time:
-                frame = next(source, None)
-                if frame is None or frame.pts is None or frame.pts > time:
+                picture = next(source, None)
+                if picture is None or picture.frame.pts is None or picture.frame.pts > time:
                     return None
-                reached = frame.pts
-                found[time] = frame
+                reached = picture.frame.pts
+                found[time] = picture
         return [found[time] for time in wanted]
 
-    def _sweep(self, stream: Any, packets: list[Any], seed: int) -> list[Any]:
+    def _sweep(self, track: _Track, seed: int) -> list[Picture]:
         """The clip's frames by two passes, of which the first counts: keeping all would take gigabytes."""
-        times = [frame.time for frame in _decode(stream, packets)]
+        times = [picture.frame.time for picture in _decode(track)]
         if not times:
             return []
         if None in times:
-            times = [number / float(stream.guessed_rate or 25) for number in range(len(times))]
+            times = [number / float(track.stream.guessed_rate or 25) for number in range(len(times))]
         chosen = self._choose(np.sort(times) - min(times), seed).tolist()
-        needed = itertools.islice(_decode(stream, packets), chosen[-1] + 1)
-        found = {number: frame for number, frame in enumerate(needed) if number in chosen}
+        needed = itertools.islice(_decode(track), chosen[-1] + 1)
+        found = {number: picture for number, picture in enumerate(needed) if number in chosen}
         return [found[number] for number in chosen]
 
     def _choose(self, times: NDArray[np.float64], seed: int) -> Numbers:
@@ -178,40 +189,17 @@ class Clip(Decoder):
 
 
 @contextmanager
-def _open(data: bytes, limits: Limits) -> Iterator[tuple[Any, list[Any]]]:
+def _open(data: bytes, limits: Limits) -> Iterator[_Track]:
     """The first video stream and its packets. Listing them costs little, and gives exact frame times."""
-    av = require("av", "video")
-    if _declared_size(data) > len(data):
-        raise DataError(f"The video is cut short: it has {len(data):,} of {_declared_size(data):,} bytes.")
-    try:
-        with av.open(io.BytesIO(data), container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
-            streams = file.streams.video
-            if not streams or streams[0].codec_context is None:
-                raise DataError("The file has no video stream that FFmpeg can decode.")
-            stream = streams[0]
-            limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
-            stream.codec_context.thread_count = 1  # The pool has a thread for each core already.
-            yield stream, [packet for packet in file.demux(stream) if packet.size]
-    except av.FFmpegError as error:
-        raise DataError(f"Not a sound video file: {error.strerror}. It starts {data[:12]!r}.") from None
-
-
-def _declared_size(data: bytes) -> int:
-    """The size that the container claims, or 0. FFmpeg would take a cut file for a shorter video."""
-    if data.startswith(b"RIFF"):
-        size = int.from_bytes(data[4:8], "little")
-        return 0 if size == 0xFFFFFFFF else size + 8
-    if data.startswith(b"\x1a\x45\xdf\xa3") and (at := data.find(b"\x18\x53\x80\x67\x01", 0, 100)) > 0:
-        size = int.from_bytes(data[at + 5 : at + 12], "big")
-        return 0 if size == (1 << 56) - 1 else at + 12 + size
-    end = 0
-    while data[4:8] == b"ftyp" and data[end + 4 : end + 8].isalpha():
-        size = int.from_bytes(data[end : end + 4], "big")
-        size = int.from_bytes(data[end + 8 : end + 16], "big") if size == 1 else size
-        if size < 8:
-            break
-        end += size
-    return end
+    with opened(data, "video") as (file, stream):
+        limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
+        # Without this flag, FFmpeg leaves some of the codec's own left border on, to keep rows aligned in memory.
+        stream.codec_context.flags |= require("av.codec.context", "video").Flags.unaligned
+        hidden = border(data, stream.width, stream.height)
+        aspect = stream.sample_aspect_ratio
+        overrides = aspect != stream.codec_context.sample_aspect_ratio
+        packets = [packet for packet in file.demux(stream) if packet.size]
+        yield _Track(stream, packets, hidden, aspect or Fraction(1), overrides)
 
 
 def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
@@ -226,21 +214,27 @@ def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
     return shown if len(shown) and shown[0] >= packets[0].pts and np.diff(shown).all() else None
 
 
-def _decode(stream: Any, packets: list[Any]) -> Iterator[Any]:
-    stream.codec_context.flush_buffers()
-    for packet in packets:
-        yield from stream.decode(packet)
-    for frame in stream.codec_context.decode(None):
-        frame.time_base = stream.time_base
-        yield frame
+def _decode(track: _Track, first: int = 0) -> Iterator[Picture]:
+    """The pictures from packet number `first` on."""
+    stream, codec = track.stream, track.stream.codec_context
+    codec.flush_buffers()
+    # The shape of a pixel may change midway. The codec tells it for the last packet, whose frame comes out later.
+    aspects = {}
+    for packet in [*track.packets[first:], None]:
+        decoded = codec.decode(packet)
+        if packet is not None and not track.overrides:
+            aspects[packet.pts] = codec.sample_aspect_ratio
+        for frame in decoded:
+            frame.time_base = stream.time_base
+            yield Picture(frame, aspects.get(frame.pts) or track.aspect, track.border)
 
 
-def _stack(found: Iterable[Any], size: tuple[int, int] | None, limits: Limits) -> Pixels:
-    converter = require("av.video.reformatter", "video").VideoReformatter()
+def _stack(found: Iterable[Picture], size: tuple[int, int] | None, limits: Limits) -> Pixels:
+    converter = Converter()
     images: list[Pixels] = []
-    for frame in found:
-        limits.check("image_pixels", frame.width * frame.height, "A frame's pixels")
-        images.append(_as_image(frame, size, converter))
+    for picture in found:
+        limits.check("image_pixels", picture.frame.width * picture.frame.height, "A frame's pixels")
+        images.append(converter.show(picture, size, limits))
         if images[-1].shape != images[0].shape:
             raise DataError("The video changes its size midway. Pass size= to scale all frames alike.")
         limits.check("field_bytes", len(images) * images[0].nbytes, "The frames (sl.video.clip takes a few)")
@@ -249,19 +243,9 @@ def _stack(found: Iterable[Any], size: tuple[int, int] | None, limits: Limits) -
     return np.stack(images, out=np.empty((len(images), *images[0].shape), np.uint8))
 
 
-def _as_image(frame: Any, size: tuple[int, int] | None, converter: Any) -> Pixels:
-    turns = round(frame.rotation / 90) % 4
-    height, width = (frame.height, frame.width) if size is None else size[::-1] if turns % 2 else size
-    scale = max(height / frame.height, width / frame.width)
-    tall, wide = round(frame.height * scale), round(frame.width * scale)
-    image: Pixels = converter.reformat(frame, wide, tall, "rgb24").to_ndarray()
-    top, left = (tall - height) // 2, (wide - width) // 2
-    return np.rot90(image[top : top + height, left : left + width], turns)
-
-
 def encode_video(value: Any, extension: str) -> bytes:
     """Encode frames at 30 fps, or a pair `(frames, fps)`, with some loss: VP9 in webm, else H.264."""
-    av = require("av", "video")
+    av = load("video")
     is_pair = isinstance(value, tuple) and len(value) == 2 and np.ndim(value[1]) == 0
     images, fps = (as_array(value[0]), float(value[1])) if is_pair else (as_array(value), 30)
     if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] != 3 or not images.size or fps <= 0:
@@ -276,7 +260,9 @@ def encode_video(value: Any, extension: str) -> bytes:
         stream = file.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
         _, stream.height, stream.width, _ = images.shape
         stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+        converter = Converter()  # The encoder's own would start a thread for each core.
         for image in images:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")))
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
+            file.mux(stream.encode(converter.reformat(frame, frame.width, frame.height, stream.pix_fmt)))
         file.mux(stream.encode(None))
     return buffer.getvalue()
