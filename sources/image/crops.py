@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.codecs.decoder import Allocate
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
-from shardline.sources.image import _random_crop, _resample, jpeg, pillow
+from shardline.sources.image import _random_crop, _resample, deep, jpeg, pillow
 from shardline.sources.image.geometry import Box, Pixels, centred, fit_shorter_side
+from shardline.sources.image.options import ImageDecoder, colour
 from shardline.sources.limits import Limits
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 Size = int | Sequence[int]
 
 
-class Crop(Decoder):
+class Crop(ImageDecoder):
     """Decodes a box of an image to a `uint8` tensor (3, height, width), channels last in memory.
 
     Attributes:
@@ -43,7 +44,7 @@ class Crop(Decoder):
         jobs: list[jpeg.Job] = []
         out = self._begin(data, seed, limits, None, jobs)
         if jobs:
-            jpeg.decode_resized(jobs, limits)
+            jpeg.decode_resized(jobs, limits, self.truncated)
         return torch.from_numpy(out.transpose(2, 0, 1))
 
     def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
@@ -56,20 +57,20 @@ class Crop(Decoder):
         for data, seed, out in zip(fields, seeds.tolist(), room, strict=True):
             self._begin(data, seed, limits, out, jobs)
         if jobs:
-            jpeg.decode_resized(jobs, limits)
+            jpeg.decode_resized(jobs, limits, self.truncated)
         return list(torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0))
 
     def _begin(self, data: bytes, seed: int, limits: Limits, out: Pixels | None, jobs: list[jpeg.Job]) -> Pixels:
         """The output. It is filled now, or, for an ordinary JPEG, by a job that is added to `jobs`."""
-        header = jpeg.checked_header(data, limits)
-        if header is not None and header[3] == 4:
-            jpeg.decode(data, header, "CMYK", borrow=True)  # to find damage
-            header = None
-        if header is not None:
-            width, height, orientation, _, _ = header
-        else:
-            image, orientation = pillow.load(data, limits)
+        data, header = jpeg.checked(data, limits, self.truncated)
+        if header is None:
+            image, orientation = deep.load(data, limits, with_alpha=self.background is not None)
             width, height = image.size[::-1] if orientation >= 5 else image.size
+        else:
+            width, height, orientation, components, _ = header
+            if components == 4:
+                jpeg.decode(data, header, "CMYK", self.truncated, borrow=True)  # to find damage
+                image, header = pillow.load(data, limits)[0], None
         box = self.box(width, height, seed)
         if out is None:
             if isinstance(self.size, int):  # A thin strip grows without bound.
@@ -79,11 +80,11 @@ class Crop(Decoder):
         if header is not None:
             jobs.append(jpeg.prepare(data, header, plan, out))
         else:
-            _resample.resample(plan, 1, pillow.rgb(image), 0, 0, out)
+            _resample.resample(plan, 1, pillow.rgb(image, self.background), 0, 0, out)
         return out
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RandomResizedCrop(Crop):
     """See `random_resized_crop`."""
 
@@ -99,7 +100,7 @@ class RandomResizedCrop(Crop):
         return Box(left, top, width, height, heads and self.flip, columns, rows, 0, 0, columns, rows)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class CenterCrop(Crop):
     """See `center_crop`."""
 
@@ -114,7 +115,7 @@ class CenterCrop(Crop):
         return Box(0, 0, width, height, False, across, down, left, top, columns, rows)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Resize(Crop):
     """See `resize`."""
 
@@ -161,6 +162,9 @@ def random_resized_crop(
     ratio: Sequence[float] = (3 / 4, 4 / 3),
     flip: bool = False,
     antialias: bool = True,
+    *,
+    truncated: bool = False,
+    background: Sequence[int] | None = None,
 ) -> Crop:
     """Decode a random region, resized, as a `uint8` RGB tensor (3, height, width).
 
@@ -173,16 +177,33 @@ def random_resized_crop(
         ratio: The least and the most of the region's width over its height.
         flip: Mirror half of the images from left to right.
         antialias: Filter as Pillow's bilinear resize does. Without it, fine detail aliases.
+        truncated: Accept a JPEG that lacks its last bytes. What is missing is grey, or blurred if it is progressive.
+        background: The (red, green, blue), 0 to 255, to show through transparent pixels. Without it, alpha is dropped.
 
     >>> crop = sl.image.random_resized_crop(32, flip=True)
     >>> next(iter(sl.shards("data/train-0000.tar").decode(jpg=crop)))["jpg"].shape
     torch.Size([3, 32, 32])
     """
     areas, ratios = _interval("scale", scale, from_zero=True), _interval("ratio", ratio, from_zero=False)
-    return RandomResizedCrop(_shape(size), areas, ratios, bool(flip), bool(antialias))
+    return RandomResizedCrop(
+        _shape(size),
+        areas,
+        ratios,
+        bool(flip),
+        bool(antialias),
+        truncated=bool(truncated),
+        background=colour(background),
+    )
 
 
-def center_crop(size: Size, resize: Size | None = None, antialias: bool = True) -> Crop:
+def center_crop(
+    size: Size,
+    resize: Size | None = None,
+    antialias: bool = True,
+    *,
+    truncated: bool = False,
+    background: Sequence[int] | None = None,
+) -> Crop:
     """Decode the middle of an image as a `uint8` RGB tensor (3, height, width).
 
     `center_crop(224, resize=256)` is torchvision's `Resize(256)` and then `CenterCrop(224)`. An image
@@ -191,16 +212,21 @@ def center_crop(size: Size, resize: Size | None = None, antialias: bool = True) 
     Args:
         size: The output's side, or its (height, width).
         resize: First give the image this shorter side, or this (height, width).
-        antialias: As in `random_resized_crop`.
+        antialias, truncated, background: As in `random_resized_crop`.
     """
-    return CenterCrop(_shape(size), None if resize is None else _side_or_shape("resize", resize), bool(antialias))
+    first = None if resize is None else _side_or_shape("resize", resize)
+    return CenterCrop(_shape(size), first, bool(antialias), truncated=bool(truncated), background=colour(background))
 
 
-def resize(size: Size, antialias: bool = True) -> Crop:
+def resize(
+    size: Size, antialias: bool = True, *, truncated: bool = False, background: Sequence[int] | None = None
+) -> Crop:
     """Decode a whole image, resized, as a `uint8` RGB tensor (3, height, width).
 
     Args:
         size: The shorter side, which keeps the image's proportions, or an exact (height, width).
-        antialias: As in `random_resized_crop`.
+        antialias, truncated, background: As in `random_resized_crop`.
     """
-    return Resize(_side_or_shape("size", size), bool(antialias))
+    return Resize(
+        _side_or_shape("size", size), bool(antialias), truncated=bool(truncated), background=colour(background)
+    )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.extras import require
 from shardline.sources.image import jpeg
 from shardline.sources.image.crops import Crop
@@ -17,15 +20,26 @@ from shardline.sources.limits import Limits
 if TYPE_CHECKING:
     import torch
 
+# torchvision reports everything as a RuntimeError. These are the words of a fault of the machine or the
+# installation. nvJPEG's statuses 1, 5 and 7 mean not initialised, out of memory, and the wrong kind of GPU.
+_NOT_THE_DATA = re.compile(
+    r"out of memory|allocate memory|CUDA (error|stream|driver)|not compiled|image extension"
+    r"|Failed to (initialize|create)|(decode|failed|Failed)[^:\n]*: [157]\b"
+)
+
 
 @dataclass(frozen=True, repr=False)
 class Undecoded:
-    """A JPEG and the crop that was chosen for it, or the finished crop of an image that nvJPEG cannot read."""
+    """A JPEG and the crop that was chosen for it, or the finished crop of an image that nvJPEG cannot read.
+
+    `on_cpu` gives the same crop without the device, for a JPEG that the device refuses.
+    """
 
     data: Any
     box: Box | None = None
     orientation: int = 1
     antialias: bool = True
+    on_cpu: Callable[[], torch.Tensor] | None = None
 
     def __repr__(self) -> str:
         return "<an image that to_device() will decode>"
@@ -35,22 +49,55 @@ class Undecoded:
         """The batch, as a `uint8` tensor (N, 3, height, width) on `device`."""
         import torch
 
-        io = require("torchvision.io", "nvjpeg")
-        streams = [torch.frombuffer(bytearray(image.data), dtype=torch.uint8) for image in images if image.box]
-        decoder = device if device.type == "cuda" else "cpu"
-        try:
-            decoded = iter(io.decode_jpeg(streams, mode=io.ImageReadMode.RGB, device=decoder) if streams else ())
-        except RuntimeError as error:
-            raise DataError(
-                f"a JPEG does not decode on {device} ({error}). shardline verify --decode finds it"
-            ) from error
-        crops = [
-            _crop(_upright(next(decoded).to(device), image.orientation), image.box, image.antialias)
-            if image.box
-            else image.data.to(device)
-            for image in images
-        ]
-        return torch.stack(crops)
+        decoded = iter(_decode([image.data for image in images if image.box], device))
+        return torch.stack([image._finish(next(decoded) if image.box else None, device) for image in images])
+
+    def _finish(self, pixels: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+        if self.box and pixels is not None:
+            return _crop(_upright(pixels.to(device), self.orientation), self.box, self.antialias)
+        if self.on_cpu is None:
+            finished: torch.Tensor = self.data
+        else:
+            try:
+                finished = self.on_cpu()
+            except DataError as error:
+                raise DataError(
+                    f"a JPEG decodes neither on {device} nor on the CPU. {error} shardline verify --decode finds it"
+                ) from error
+            warnings.warn(
+                f"torchvision refuses some JPEGs on {device}, so they are decoded one by one on the CPU. "
+                "If there are many, do without sl.image.on_device.",
+                ShardlineWarning,
+                stacklevel=1,
+            )
+        return finished.to(device)
+
+
+def _decode(jpegs: list[bytes], device: torch.device) -> list[torch.Tensor | None]:
+    """The stored pixels of each JPEG, or None for one that torchvision refuses."""
+    import torch
+
+    io = require("torchvision.io", "nvjpeg")
+    if not jpegs:
+        return []
+    streams = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in jpegs]
+    cuda = device.type == "cuda"
+    if cuda:
+        # torchvision takes its outputs from this stream's freed memory, which queued kernels may still read,
+        # and fills them on a stream of its own that does not wait for those kernels.
+        torch.cuda.current_stream(device).synchronize()
+    try:
+        return list(io.decode_jpeg(streams, mode=io.ImageReadMode.RGB, device=device if cuda else "cpu"))
+    except RuntimeError as error:
+        if isinstance(error, torch.cuda.OutOfMemoryError) or _NOT_THE_DATA.search(str(error)):
+            raise
+    if cuda:
+        # That stream may still be writing to the outputs that the failure freed. A broken device raises here.
+        torch.cuda.synchronize(device)
+    if len(jpegs) == 1:
+        return [None]
+    middle = len(jpegs) // 2
+    return _decode(jpegs[:middle], device) + _decode(jpegs[middle:], device)
 
 
 def _upright(pixels: torch.Tensor, orientation: int) -> torch.Tensor:
@@ -78,17 +125,19 @@ class OnDevice(Decoder):
     crop: Crop
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Undecoded:
-        header = jpeg.checked_header(data, limits)
-        if header is None or header[3] == 4:
+        header = jpeg.checked(data, limits, self.crop.truncated)[1]
+        if header is None or header[3] == 4 or not header[4]:
             return Undecoded(self.crop.decode(data, seed, limits))
-        return Undecoded(data, self.crop.box(header[0], header[1], seed), header[2], self.crop.antialias)
+        box, on_cpu = self.crop.box(header[0], header[1], seed), partial(self.crop.decode, data, seed, limits)
+        return Undecoded(data, box, header[2], self.crop.antialias, on_cpu)
 
 
 def on_device(crop: Crop) -> Decoder:
     """Choose `crop` now, but decode and resize in `to_device`: on CUDA, a batch at a time with nvJPEG.
 
-    It needs the `nvjpeg` extra. The crops are those of `crop` alone, and the pixels nearly so. PNG and
-    CMYK files are still decoded on the CPU. No stage before `to_device` can look at the pixels.
+    It needs the `nvjpeg` extra. The crops and options are those of `crop` alone, and the pixels nearly so.
+    Other formats, and JPEGs that are CMYK, lack their end marker or are refused by nvJPEG, are decoded on
+    the CPU. No stage before `to_device` can look at the pixels.
 
     >>> crop = sl.image.on_device(sl.image.random_resized_crop(32, flip=True))
     >>> batches = sl.shards("data/train-0000.tar").decode(jpg=crop).batched(8).to_device("cpu")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.image import deep, pillow
 from shardline.sources.image.whole import pil, size
@@ -110,10 +110,12 @@ def shrink(data: bytes, max_side: int, quality: int = 90) -> bytes:
     if longest <= max_side:
         return data
     target = max(1, round(width * max_side / longest)), max(1, round(height * max_side / longest))
-    kind = "TIFF" if deep.is_deep_tiff(data) else str(pillow.open_header(data)[0].format)
+    kind = "TIFF" if deep.is_deep_tiff(data) else str(pillow.open_header(data, Limits())[0].format)
+    if kind not in (*_FORMATS.values(), "MPO"):
+        raise DataError(f"{kind} images are read, but not written.")
     samples = deep.read(data, Limits())
     if samples is not None:
-        return encode_image(_shrink_bands(samples, target), kind)
+        return encode_image(_shrink_bands(samples.values, target), kind)
     image = pil(None)(data)
     if image.mode[0] == "I":
         image = require("PIL.Image", "image").fromarray(

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from shardline.sources.errors import DataError
 from shardline.sources.extras import require
 from shardline.sources.image import _jpeg_cut, _jpeg_header, _resample, pillow
 from shardline.sources.image.geometry import Pixels, Plan
 from shardline.sources.limits import Limits
 
 Header = tuple[int, int, int, int, bool]
-"""Upright width and height, EXIF orientation, components, and whether the end marker is there."""
+"""Upright width and height, orientation, components, and whether the end marker is there."""
 
 Job = tuple[bytes, Plan, int, tuple[int, int, int, int], tuple[int, int, int, int, int], Pixels]
 """A JPEG, its plan, how much to shrink it, the region needed, what stands for a declined cut, and the output."""
@@ -30,7 +32,10 @@ _CHECK_BELOW = True
 # A thread's buffers are reused up to this size. Larger images get their own.
 _BUFFER_BYTES = 16 << 20
 # libjpeg's warnings that mean lost pixels. It paints over them and goes on, and Pillow says nothing.
-_DAMAGE = ("remature end", "bad Huffman code", "bad arithmetic code", "instead of RST", "Inconsistent prog")
+_DAMAGE = ("bad Huffman code", "bad arithmetic code", "instead of RST", "Inconsistent prog")
+# Those that mean that the data ends before the picture does.
+_EARLY_END = ("remature end", "0xd9 instead of RST")
+_SEGMENT_START = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 
 
 class _Workspace(threading.local):
@@ -53,15 +58,34 @@ def read_header(data: bytes) -> Header | None:
         raise pillow.damaged("JPEG", data, error) from None
 
 
-def checked_header(data: bytes, limits: Limits) -> Header | None:
-    """As `read_header`, for a JPEG that is about to be decoded."""
+def checked(data: bytes, limits: Limits, truncated: bool) -> tuple[bytes, Header | None]:
+    """The bytes to decode, and their header as `read_header` gives it. A JPEG among them has an end marker."""
     header = read_header(data)
     if header is not None:
         if header[0] * header[1] > limits.image_pixels:
             pillow.check_size(header[0], header[1], limits)
         if not header[4]:
-            raise pillow.damaged("JPEG", data, "it is cut short (it has no end marker)")
-    return header
+            if not truncated:
+                raise _cut_short(data, "it has no end marker")
+            data = _ended(data)
+    return data, header
+
+
+def _cut_short(data: bytes, sign: object) -> DataError:
+    return DataError(
+        f"This JPEG of {len(data):,} bytes does not decode: it is cut short ({sign}). Replace it, skip it, "
+        "or take what is there with truncated=True, as in sl.image.tensor(truncated=True)."
+    )
+
+
+def _ended(data: bytes) -> bytes:
+    """A cut JPEG with an end marker, and without a partial segment, which would swallow that marker."""
+    at, end = 2, len(data)
+    while found := _SEGMENT_START.search(data, at):
+        at = found.end() + max(2, int.from_bytes(data[found.end() : found.end() + 2], "big"))
+        if at > len(data):
+            end = found.start()
+    return bytes(data[:end]) + b"\xff\xd9"
 
 
 def _turbo() -> Callable[..., Pixels]:
@@ -70,13 +94,16 @@ def _turbo() -> Callable[..., Pixels]:
     return _workspace.decode
 
 
-def _refuse_damage(data: bytes, error: ValueError) -> None:
-    if any(sign in str(error) for sign in _DAMAGE):
+def _refuse_damage(data: bytes, error: ValueError, truncated: bool) -> None:
+    if any(sign in str(error) for sign in _EARLY_END):
+        if not truncated:
+            raise _cut_short(data, error) from None
+    elif any(sign in str(error) for sign in _DAMAGE):
         raise pillow.damaged("JPEG", data, error) from None
 
 
-def decode(data: bytes, header: Header, layout: str, *, borrow: bool = False) -> Pixels | None:
-    """The stored pixels, or None if they are a job for Pillow: CMYK, odd sampling, harmless faults.
+def decode(data: bytes, header: Header, layout: str, truncated: bool, *, borrow: bool = False) -> Pixels | None:
+    """The stored pixels, or None if they are a job for Pillow: CMYK, odd sampling, faults that are let pass.
 
     With `borrow`, they are valid only until this thread decodes again.
     """
@@ -85,7 +112,7 @@ def decode(data: bytes, header: Header, layout: str, *, borrow: bool = False) ->
     try:
         pixels = _turbo()(data, "CMYK" if components == 4 else layout, buffer=buffer)
     except ValueError as error:
-        _refuse_damage(data, error)
+        _refuse_damage(data, error, truncated)
         return None
     # simplejpeg's CMYK differs from Pillow's, so it only vouches for the stream.
     return None if components == 4 else pixels
@@ -107,7 +134,7 @@ def prepare(data: bytes, header: Header, plan: Plan, out: Pixels) -> Job:
     return data, plan, shrink, _resample.footprint(plan, shrink), (0, 0, 0, *stored), out
 
 
-def decode_resized(jobs: Iterable[Job], limits: Limits) -> None:
+def decode_resized(jobs: Iterable[Job], limits: Limits, truncated: bool) -> None:
     """Fill each job's `out` with its plan's box.
 
     Each decode empties the processor's cache, which makes the Python between two of them several times slower,
@@ -125,7 +152,7 @@ def decode_resized(jobs: Iterable[Job], limits: Limits) -> None:
         try:
             pixels = turbo(room[:length] if length else data, "RGB", False, False, height, width, 1, buffer)
         except ValueError as error:
-            _refuse_damage(data, error)
+            _refuse_damage(data, error, truncated)
             resample(plan, 1, pillow.rgb(pillow.load(data, limits)[0]), 0, 0, out)
         else:
             resample(plan, shrink, pixels, left, top, out)

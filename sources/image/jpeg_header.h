@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
     Segment frame, scan;
     int width, height, components; /* as stored, before the orientation */
-    int orientation;               /* EXIF's, 1 to 8 */
+    int orientation;               /* EXIF's, or else XMP's: 1 to 8 */
 } Header;
 
 static inline int big16(const uint8_t *p) { return p[0] << 8 | p[1]; }
@@ -63,7 +63,7 @@ static inline uint32_t tiff_number(const uint8_t *p, int bytes, int little) {
     return value;
 }
 
-/* The orientation in an APP1 segment, or 0. Broken metadata does not spoil a sound picture. */
+/* The EXIF orientation in an APP1 segment, or 0. Broken metadata does not spoil a sound picture. */
 static inline int exif_orientation(Segment app) {
     if (app.size < 14 || memcmp(app.body, "Exif\0\0", 6)) return 0;
     const uint8_t *tiff = app.body + 6;
@@ -76,9 +76,32 @@ static inline int exif_orientation(Segment app) {
         if (tiff_number(tiff + at, 2, little) != 0x0112) continue;
         int is_long = tiff_number(tiff + at + 2, 2, little) == 4;
         uint32_t value = tiff_number(tiff + at + 8, is_long ? 4 : 2, little);
-        return value <= 8 ? (int)value : 0;
+        return value >= 1 && value <= 8 ? (int)value : 1;
     }
     return 0;
+}
+
+static inline int is_xmp(Segment app) {
+    static const char start[] = "http://ns.adobe.com/xap/1.0/"; /* and its closing zero */
+    return app.size >= sizeof start && !memcmp(app.body, start, sizeof start);
+}
+
+/* The orientation that XMP gives as tiff:Orientation="6" or as <tiff:Orientation>6, or else 1. */
+static inline int xmp_orientation(Segment app) {
+    static const char name[] = "tiff:Orientation";
+    const size_t length = sizeof name - 1, capital = 5; /* The search is for the O, which is rare. */
+    for (size_t at = 0; at + length + 2 <= app.size; at++) {
+        const uint8_t *found = memchr(app.body + at + capital, 'O', app.size - length - 1 - at);
+        if (!found) break;
+        at = (size_t)(found - app.body) - capital;
+        if (memcmp(app.body + at, name, length)) continue;
+        const uint8_t *rest = app.body + at + length; /* At least two bytes are left. */
+        int digit = -1;
+        if (rest[0] == '>') digit = rest[1] - '0';
+        if (rest[0] == '=' && rest[1] == '"' && at + length + 2 < app.size) digit = rest[2] - '0';
+        if (digit >= 0 && digit <= 9) return digit >= 1 && digit <= 8 ? digit : 1;
+    }
+    return 1;
 }
 
 static inline int is_jpeg(const uint8_t *data, size_t size) {
@@ -88,11 +111,12 @@ static inline int is_jpeg(const uint8_t *data, size_t size) {
 /* For data that is_jpeg. Returns NULL, or what is wrong. */
 static inline const char *read_header(const uint8_t *data, size_t size, Header *header) {
     const uint8_t *at = data + 2;
-    Segment segment;
+    Segment segment, xmp = {0, NULL, 0};
     memset(header, 0, sizeof *header);
     do {
         if (!next_segment(&at, data + size, &segment)) return "it is cut short, or damaged, in its header";
         if (segment.marker == APP1 && !header->orientation) header->orientation = exif_orientation(segment);
+        if (segment.marker == APP1 && is_xmp(segment)) xmp = segment;
         if (is_frame(segment.marker)) {
             if (header->frame.body) return "it has two frame headers";
             header->frame = segment;
@@ -103,7 +127,7 @@ static inline const char *read_header(const uint8_t *data, size_t size, Header *
     header->height = big16(header->frame.body + 1);
     header->width = big16(header->frame.body + 3);
     header->components = header->frame.body[5];
-    if (!header->orientation) header->orientation = 1;
+    if (!header->orientation) header->orientation = xmp_orientation(xmp);
     return header->width && header->height ? NULL : "its header gives a width or height of 0";
 }
 

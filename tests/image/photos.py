@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import io
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,11 @@ def saved(image, kind="JPEG", orientation=None, **options):
     out = io.BytesIO()
     image.save(out, kind, **options)
     return out.getvalue()
+
+
+def chunk(kind, body):
+    """A chunk of a PNG."""
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
 def opened(data, mode="RGB"):
