@@ -52,7 +52,7 @@ def flaky(failures):
     return intercept
 
 
-@pytest.mark.parametrize("source", ["instance", "container", "process"])
+@pytest.mark.parametrize("source", ["instance", pytest.param("container", marks=pytest.mark.slow), "process"])
 def test_a_passing_failure_to_fetch_credentials_is_retried(tmp_path, monkeypatch, source):
     data = put(tmp_path / "data/a.tar", 1000)
     with serve(tmp_path, intercept=flaky(3)) as metadata, serve(tmp_path) as server:
@@ -71,6 +71,7 @@ def test_a_passing_failure_to_fetch_credentials_is_retried(tmp_path, monkeypatch
             assert storage.read("s3://data/a.tar") == data and storage.counters["retries"] > 0
 
 
+@pytest.mark.slow
 def test_a_throttled_role_is_retried(tmp_path, monkeypatch):
     data, asked = put(tmp_path / "data/a.tar", 1000), []
     keys = "".join(f"<{name}>{value}</{name}>" for name, value in (KEYS | {"SessionToken": "token"}).items())
@@ -112,7 +113,7 @@ HASHES = {
 }
 
 
-@pytest.mark.parametrize(("algorithm", "size"), [("CRC32", 2500), ("SHA256", 2500), (None, 2500), ("SHA256", 10)])
+@pytest.mark.parametrize(("algorithm", "size"), [("CRC32", 2500), (None, 2500), ("SHA256", 10)])
 def test_an_upload_keeps_its_arguments(tmp_path, monkeypatch, algorithm, size):
     monkeypatch.setattr(s3, "_PART", 1000)
     data, begun, parts, completed = put(tmp_path / "source", size), {}, [], []

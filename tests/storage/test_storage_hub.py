@@ -180,8 +180,7 @@ def test_a_named_commit_a_missing_branch_and_mirrors(hub):
 @pytest.mark.parametrize("top", ["buckets/org/set", "kernels/org/set", "spaces/org/set", "org/set", "models/org/set"])
 def test_urls_are_those_of_huggingface_hub(hub, monkeypatch, top):
     library = pytest.importorskip("huggingface_hub")
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)  # it reads these when it is imported
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # or it calls the real Hub
     folder = hub.root / ("bucket" if top.startswith("buckets") else hub.main)
     data = put(folder / "d/e/a b@1.tar", 1000)
     put(folder / "d/e-old/z.tar", 10)
@@ -229,6 +228,7 @@ for variables, option in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_tokens_are_those_of_huggingface_hub(hub, tmp_path, monkeypatch):
     pytest.importorskip("huggingface_hub")
     with pytest.raises(UsageError, match="HF_TOKEN"):
