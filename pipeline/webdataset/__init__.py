@@ -3,6 +3,7 @@
 The submodules have WebDataset's names, since programs import them. docs/migrating.md lists the differences.
 """
 
+from shardline.webdataset import multi as multi  # imported so that install() finds it
 from shardline.webdataset import pytorch, tenbin
 from shardline.webdataset.autodecode import (
     Continue,

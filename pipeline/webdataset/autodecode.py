@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import os
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -21,8 +23,8 @@ from shardline.sources.limits import Limits
 from shardline.sources.storage import redact
 from shardline.sources.video import _OPEN_OPTIONS
 from shardline.webdataset import tenbin
-from shardline.webdataset.gopen import secure
-from shardline.webdataset.utils import cbor
+from shardline.webdataset.errors import also, like_original
+from shardline.webdataset.utils import cbor, secure
 
 FieldHandler = Callable[[str, Any], Any]
 _LIMITS = Limits()
@@ -80,23 +82,38 @@ def torch_loads(data: bytes) -> Any:
     return _unsafe("pth", data)
 
 
-def _cbor_loads(data: bytes) -> Any:
+def unpickle_loads(data: bytes) -> Any:
+    """Load a pickle if `WDS_ALLOW_PICKLE=1`, and raise otherwise."""
+    return _unsafe("pkl", data)
+
+
+def tenbin_loads(data: bytes) -> Any:
+    """The arrays of a `.ten` field."""
+    return tenbin.decode_buffer(data)
+
+
+def _loads(decode: Callable[[bytes, int, Limits], Any], data: bytes) -> Any:
+    try:
+        return decode(data, 0, _LIMITS)
+    except DataError as error:
+        raise like_original(error, ValueError) from error.__cause__
+
+
+def cbor_loads(data: bytes) -> Any:
+    """The value of a `.cbor` field."""
     return cbor().loads(data)
 
 
 decoders: dict[str, Callable[[bytes], Any]] = {
-    **{
-        name: partial(_codec(name).decode, seed=0, limits=_LIMITS)
-        for name in _names("cls cls2 index inx id json jsn mp msg npy npz")
-    },
+    **{name: partial(_loads, _codec(name).decode) for name in _names("cls cls2 index inx id json jsn mp msg npy npz")},
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),  # a byte order mark stays, as it does there
     **{name: partial(_unsafe, name) for name in ("pkl", "pickle", "pyd", "pth")},
-    **dict.fromkeys(("ten", "tb"), tenbin.decode_buffer),
-    "cbor": _cbor_loads,
+    **dict.fromkeys(("ten", "tb"), tenbin_loads),
+    "cbor": cbor_loads,
 }
 """The function for each extension that is decoded unasked. Add or replace entries as you like."""
 
-npy_loads, npz_loads, msgpack_loads, tenbin_loads = (decoders[name] for name in ("npy", "npz", "mp", "ten"))
+npy_loads, npz_loads, msgpack_loads = (decoders[name] for name in ("npy", "npz", "mp"))
 
 
 def basichandlers(key: str, data: bytes) -> Any:
@@ -105,13 +122,18 @@ def basichandlers(key: str, data: bytes) -> Any:
     return decoder(data) if decoder else None
 
 
-def _if_ends_with(endings: tuple[str, ...], f: Callable[[bytes], Any], key: str, data: bytes) -> Any:
-    return f(data) if f".{key.lower()}".endswith(endings) else None
+def call_extension_handler(key: str, data: bytes, f: Callable[[bytes], Any], extensions: Iterable[str]) -> Any:
+    """`f(data)` if the name ends in one of the lower-case extensions, and otherwise None."""
+    name = f".{key.lower()}"
+    for extension in extensions:
+        if name.endswith(f".{extension}"):
+            return f(data)
+    return None
 
 
 def handle_extension(extensions: str, f: Callable[[bytes], Any]) -> FieldHandler:
     """Decode with `f` the fields that end in one of the space-separated extensions, such as "jpg seg.png"."""
-    return partial(_if_ends_with, tuple("." + name for name in extensions.lower().split()), f)
+    return partial(call_extension_handler, f=f, extensions=extensions.lower().split())
 
 
 def _image(data: bytes) -> Any:
@@ -124,9 +146,11 @@ def _image(data: bytes) -> Any:
         try:
             image = pil.open(io.BytesIO(data), formats=[name for name in pil.ID if name not in ("EPS", "IPTC")])
         except pil.UnidentifiedImageError:
-            raise unknown from None
+            raise also(unknown, pil.UnidentifiedImageError) from None
         pillow.check_size(image.width, image.height, _LIMITS)
         return image
+    except DataError as error:
+        raise like_original(error, OSError) from error.__cause__
 
 
 class ImageHandler:
@@ -186,7 +210,13 @@ class Continue:
 
 def gzfilter(key: str, data: bytes) -> Continue | None:
     """Decompress a `.gz` field for the handlers that follow."""
-    return Continue(key.removesuffix(".gz"), Gzipped()(data)) if key.endswith(".gz") else None
+    if not key.endswith(".gz"):
+        return None
+    try:
+        return Continue(key.removesuffix(".gz"), Gzipped()(data))
+    except DataError as error:
+        kind = EOFError if data.startswith(b"\x1f\x8b") else gzip.BadGzipFile
+        raise like_original(error, kind, zlib.error) from None
 
 
 default_pre_handlers: list[FieldHandler] = [gzfilter]

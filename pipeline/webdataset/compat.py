@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -85,6 +87,15 @@ class FluidInterface:
         return self._then(filters.xdecode(*args, **kw))
 
 
+def check_empty(source: Iterable[Any]) -> Iterator[Any]:
+    """Raise if nothing passes."""
+    return shardlists.non_empty(source)
+
+
+def _is_specification(urls: Any) -> bool:
+    return isinstance(urls, dict) or (isinstance(urls, str) and urls.endswith((".yaml", ".yml")))
+
+
 class WebDataset(DataPipeline, FluidInterface):
     """The samples of tar shards.
 
@@ -129,26 +140,40 @@ class WebDataset(DataPipeline, FluidInterface):
         empty_check: bool = False,
         seed: int | None = None,
     ) -> None:
+        mode = "resampled" if resampled else mode
+        args = SimpleNamespace(**locals())  # a subclass's versions of the two methods below may read any argument
+        super().__init__()
         self.seed = int(os.environ["WDS_SEED"]) if seed is None and "WDS_SEED" in os.environ else seed
-        if isinstance(urls, IterableDataset):
-            shards: list[Any] = [urls]
-        elif isinstance(urls, dict) or (isinstance(urls, str) and urls.endswith((".yaml", ".yml"))):
-            shards = [shardlists.MultiShardSample(urls)]
-        elif resampled or mode == "resampled":
-            shards = [shardlists.ResampledShards(urls)]
-        else:
-            shards = [shardlists.SimpleShardList(urls), nodesplitter, workersplitter]
+        self.update_cache_info(args)
+        self.create_url_iterator(args)
+        if not (isinstance(urls, IterableDataset) or _is_specification(urls) or args.mode == "resampled"):
+            self.pipeline += DataPipeline(nodesplitter, workersplitter).pipeline  # which leaves None out
             if size := 100 if shardshuffle is True else shardshuffle:
                 shuffle = filters.detshuffle if detshuffle else filters.shuffle
-                shards.append(shuffle(size) if self.seed is None else shuffle(size, seed=self.seed))
+                self.append(shuffle(size) if self.seed is None else shuffle(size, seed=self.seed))
         options = {"handler": handler, "select_files": select_files, "rename_files": rename_files}
-        cache_dir = os.environ.get("WDS_CACHE", cache_dir)
-        cache_size = float(os.environ.get("WDS_CACHE_SIZE", cache_size))
-        if cache_dir is None or cache_size == 0:
-            reader = tarfile_to_samples(**options)
+        if args.cache_dir is None or args.cache_size == 0:
+            self.append(tarfile_to_samples(**options))
         else:
-            reader = cached_tarfile_to_samples(cache_dir=cache_dir, cache_size=cache_size, **options)
-        super().__init__(*shards, reader, shardlists.non_empty if empty_check else None)
+            self.append(cached_tarfile_to_samples(cache_dir=args.cache_dir, cache_size=args.cache_size, **options))
+        if empty_check:
+            self.append(check_empty)
+
+    def update_cache_info(self, args: Any) -> None:
+        """Let `WDS_CACHE` and `WDS_CACHE_SIZE` override the constructor's arguments, which are attributes of `args`."""
+        args.cache_dir = os.environ.get("WDS_CACHE", args.cache_dir)
+        args.cache_size = float(os.environ.get("WDS_CACHE_SIZE", args.cache_size))
+
+    def create_url_iterator(self, args: Any) -> None:
+        """Append the source of shards that `args.urls` and `args.mode` ask for."""
+        if isinstance(args.urls, IterableDataset):
+            self.append(args.urls)
+        elif _is_specification(args.urls):
+            self.append(shardlists.MultiShardSample(args.urls))
+        elif args.mode == "resampled":
+            self.append(shardlists.ResampledShards(args.urls))
+        else:
+            self.append(shardlists.SimpleShardList(args.urls))
 
     def __enter__(self) -> WebDataset:
         return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any
 
 
@@ -20,11 +20,18 @@ class FilterFunction:
         return f"<{getattr(self.f, '__name__', type(self.f).__name__)} stage>"
 
 
+class RestCurried:
+    """Takes all of a function's arguments but the first, and gives the stage."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self.f = f
+
+    def __call__(self, /, *args: Any, **kw: Any) -> FilterFunction:
+        stage = FilterFunction(self.f, *args)
+        stage.kw = kw  # apart, since it may hold an `f` of its own, as in map(f=...)
+        return stage
+
+
 def pipelinefilter(f: Callable[..., Any]) -> Callable[..., FilterFunction]:
     """Turn `f(source, *args)` into `g(*args)`, which makes the stage."""
-
-    @wraps(f)
-    def stage(*args: Any, **kw: Any) -> FilterFunction:
-        return FilterFunction(f, *args, **kw)
-
-    return stage
+    return update_wrapper(RestCurried(f), f, updated=())

@@ -12,6 +12,8 @@ import torch
 
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.storage import redact
+from shardline.webdataset.errors import also
+from shardline.webdataset.utils import identity
 
 Sample = dict[str, Any]
 Names = str | Sequence[str]
@@ -28,6 +30,11 @@ def _fault(sample: Sample, text: str) -> FieldError:
 
 def _alternatives(names: Names) -> Sequence[str]:
     return names.split(";") if isinstance(names, str) else names
+
+
+def parse_field_spec(fields: Names) -> list[Sequence[str]]:
+    """Take `"jpg;png cls"` apart, to `[["jpg", "png"], ["cls"]]`."""
+    return [_alternatives(names) for names in (fields.split() if isinstance(fields, str) else fields)]
 
 
 def getfirst(a: Sample, keys: Names, default: Any = None, missing_is_error: bool = True) -> Any:
@@ -102,26 +109,54 @@ def renamed_by_pattern(
     return result
 
 
+def find_decoder(decoders: Sequence[tuple[str, Any]], path: str) -> Any:
+    """The function of the last (pattern, function) that matches a field's name, or None."""
+    name = path.rpartition("/")[2]
+    if name.startswith("__"):
+        return identity
+    forms = (name.lower(), "." + name.lower())
+    for pattern, function in reversed(decoders):
+        if path == pattern or any(fnmatchcase(form, pattern) for form in forms):
+            return function
+    return None
+
+
 def decoded_by_pattern(rules: Sequence[tuple[str, Any]], required: bool, sample: Sample) -> Sample:
     """`rules` are (pattern, function of a file, or False to keep the bytes). The last that matches wins."""
     result = dict(sample)
     for name, data in sample.items():
         if name.startswith("__"):
             continue
-        functions = [f for pattern, f in rules if fnmatchcase("." + name.lower(), pattern) or name == pattern]
-        if functions and functions[-1] is not False:
-            result[name] = functions[-1](BytesIO(data) if isinstance(data, bytes) else data)
-        elif required and not functions:
+        function = find_decoder(rules, name)
+        if function is None and required:
             raise _fault(sample, f"no decoder matches {name!r}. Pass one, or must_decode=False")
+        if function is not None and function is not False:
+            result[name] = function(BytesIO(data) if isinstance(data, bytes) else data)
     return result
 
 
-def _column(values: list[Any], tensors: bool, scalars: bool) -> Any:
-    if isinstance(values[0], int | float):
-        return np.array(values) if scalars else values
-    if tensors and isinstance(values[0], torch.Tensor):
-        return torch.stack(values)
-    return np.stack(values) if tensors and isinstance(values[0], np.ndarray) else values
+def tuple2dict(l: Any) -> dict[Any, Any]:  # noqa: E741
+    """A tuple's elements by their positions. A dict is returned as it is."""
+    return l if isinstance(l, dict) else dict(enumerate(l))
+
+
+def dict2tuple(d: Mapping[int, Any]) -> tuple[Any, ...]:
+    """The reverse of `tuple2dict`."""
+    return tuple(d[position] for position in range(len(d)))
+
+
+def combine_values(b: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
+    """One column of a batch."""
+    if isinstance(b[0], int | float):
+        return np.array(b) if combine_scalars else b
+    if not (combine_tensors and isinstance(b[0], torch.Tensor | np.ndarray)):
+        return list(b)
+    try:
+        return torch.stack(list(b)) if isinstance(b[0], torch.Tensor) else np.stack(b)
+    except (RuntimeError, ValueError) as error:
+        if len({np.shape(value) for value in b}) > 1:
+            raise also(error, AssertionError) from None
+        raise
 
 
 def default_collation_fn(samples: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
@@ -129,10 +164,10 @@ def default_collation_fn(samples: Sequence[Any], combine_tensors: bool = True, c
     first = samples[0]
     if isinstance(first, dict):
         if odd := next((sample for sample in samples if sample.keys() != first.keys()), None):
-            raise _fault(odd, f"the first sample of its batch has the fields {list(first)}")
-        return {name: _column([s[name] for s in samples], combine_tensors, combine_scalars) for name in first}
+            raise also(_fault(odd, f"the first sample of its batch has the fields {list(first)}"), AssertionError)
+        return {name: combine_values([s[name] for s in samples], combine_tensors, combine_scalars) for name in first}
     if not isinstance(first, list | tuple):
         raise UsageError(f"batched needs tuples or dicts, not {type(first).__name__}. Pass collation_fn=None.")
     if len(lengths := set(map(len, samples))) > 1:
-        raise FieldError(f"The tuples of one batch have different lengths: {sorted(lengths)}.")
-    return [_column(list(column), combine_tensors, combine_scalars) for column in zip(*samples)]
+        raise also(FieldError(f"The tuples of one batch have different lengths: {sorted(lengths)}."), AssertionError)
+    return [combine_values(list(column), combine_tensors, combine_scalars) for column in zip(*samples)]

@@ -8,17 +8,24 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import IO, Any
 
 from shardline.sources.errors import UsageError
 from shardline.webdataset import autodecode, fields
 from shardline.webdataset.currying import FilterFunction as FilterFunction
+from shardline.webdataset.currying import RestCurried as RestCurried
 from shardline.webdataset.currying import pipelinefilter as pipelinefilter
+from shardline.webdataset.errors import also
+from shardline.webdataset.fields import combine_values as combine_values
 from shardline.webdataset.fields import default_collation_fn as default_collation_fn
+from shardline.webdataset.fields import dict2tuple as dict2tuple
+from shardline.webdataset.fields import find_decoder as find_decoder
 from shardline.webdataset.fields import getfirst as getfirst
+from shardline.webdataset.fields import parse_field_spec as parse_field_spec
 from shardline.webdataset.fields import transform_with as transform_with
+from shardline.webdataset.fields import tuple2dict as tuple2dict
 from shardline.webdataset.handlers import Handler, goes_on
 from shardline.webdataset.handlers import reraise_exception as reraise_exception
 from shardline.webdataset.utils import PipelineStage
@@ -48,6 +55,11 @@ def pipeline(source: Any, *args: Function) -> Any:
 def compose(*args: Function) -> Function:
     """One stage that does what the given ones do in turn."""
     return lambda source: pipeline(source, *args)
+
+
+def compose2(f: Function, g: Function) -> Function:
+    """`f`, then `g`."""
+    return compose(f, g)
 
 
 def pick(buf: list[Any], rng: Any) -> Any:
@@ -176,7 +188,10 @@ def _unbatched(data: Source) -> Items:
     """Give the samples of each collated batch."""
     for batch in data:
         if isinstance(batch, dict):
-            yield from (dict(zip(batch, row)) for row in zip(*batch.values(), strict=True))
+            try:
+                yield from (dict(zip(batch, row)) for row in zip(*batch.values(), strict=True))
+            except ValueError as error:
+                raise also(error, AssertionError) from None
         else:
             yield from zip(*batch, strict=True)
 
@@ -201,11 +216,12 @@ def _rename_keys(
     return _each(source, functools.partial(fields.renamed_by_pattern, *options))
 
 
-def _from_file(extension: str, file: IO[bytes]) -> Any:
-    return autodecode.decoders.get(extension, bytes)(file.read())
+def _from_file(extension: str, stream: IO[bytes]) -> Any:
+    return autodecode.decoders.get(extension, bytes)(stream.read())
 
 
-default_decoders = [(f"*.{name}", functools.partial(_from_file, name)) for name in ("bin", "txt", "pyd")]
+decode_bin, decode_text, decode_pickle = (functools.partial(_from_file, name) for name in ("bin", "txt", "pyd"))
+default_decoders = [("*.bin", decode_bin), ("*.txt", decode_text), ("*.pyd", decode_pickle)]
 
 
 def _xdecode(
@@ -271,22 +287,44 @@ class LMDBCached(PipelineStage):
     """Keeps the first complete pass in an LMDB database of pickles. Needs `lmdb`."""
 
     _COMPLETE = b"_"
+    _store: Any = None
 
     def __init__(self, fname: str, map_size: float = 1e12, pickler: Any = None, chunksize: int = 500) -> None:
         self.fname, self.map_size, self.pickler, self.chunksize = fname, map_size, pickler, chunksize
 
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        """The database, which a process may have open only once."""
+        if self._store is not None:
+            yield self._store
+            return
+        with closing(importlib.import_module("lmdb").open(str(self.fname), map_size=int(self.map_size))) as self._store:
+            try:
+                yield self._store
+            finally:
+                self._store = None
+
+    def is_complete(self) -> bool:
+        """Whether a whole pass is stored."""
+        with self._opened() as store, store.begin() as reading:
+            return reading.get(self._COMPLETE) is not None
+
+    def add_samples(self, samples: Iterable[tuple[str, Any]]) -> None:
+        """Store (key, sample) pairs. They are replayed in the order of their keys."""
+        with self._opened() as store, store.begin(write=True) as writing:
+            for key, sample in samples:
+                writing.put(key.encode(), (self.pickler or pickle).dumps(sample))
+
     def run(self, source: Source) -> Items:
-        pickler = self.pickler or pickle
-        with closing(importlib.import_module("lmdb").open(str(self.fname), map_size=int(self.map_size))) as store:
-            with store.begin() as reading:
-                if reading.get(self._COMPLETE) is not None:
-                    yield from (pickler.loads(data) for key, data in reading.cursor() if key != self._COMPLETE)
-                    return
-            numbered = enumerate(source)
+        with self._opened() as store:
+            if self.is_complete():
+                with store.begin() as reading:
+                    loads = (self.pickler or pickle).loads
+                    yield from (loads(data) for key, data in reading.cursor() if key != self._COMPLETE)
+                return
+            numbered = ((f"{number:016d}", sample) for number, sample in enumerate(source))
             while chunk := list(islice(numbered, self.chunksize)):
-                with store.begin(write=True) as writing:
-                    for number, sample in chunk:
-                        writing.put(b"%016d" % number, pickler.dumps(sample))
+                self.add_samples(chunk)
                 yield from (sample for _, sample in chunk)
             with store.begin(write=True) as writing:
                 writing.put(self._COMPLETE, b"1")

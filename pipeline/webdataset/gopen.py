@@ -6,16 +6,20 @@ import io
 import os
 import re
 import shlex
-import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
-from shardline.sources.errors import ShardlineError, UsageError
-from shardline.sources.storage import Cache, Storage, redact
+from shardline.sources.errors import UsageError
+from shardline.sources.storage import Cache, redact
 from shardline.sources.storage.urls import local_path, scheme
-from shardline.webdataset import utils
+from shardline.webdataset.streams import Download, check_allowed
+from shardline.webdataset.streams import Pipe as Pipe
+from shardline.webdataset.streams import set_options as set_options
+from shardline.webdataset.utils import secure
+
+info: dict[str, Any] = {}
+"""What a program puts here is printed with each URL under `GOPEN_VERBOSE`."""
 
 _UPLOAD = "curl -fsSL -T - {}"
 # For each scheme that belongs to a program: the commands that read and write.
@@ -26,59 +30,11 @@ _COMMANDS = {
 }
 
 
-def secure() -> bool:
-    """Whether `WDS_SECURE` forbids commands, rewriting and pickles."""
-    return utils.enforce_security or os.environ.get("WDS_SECURE", "0") not in ("", "0")
-
-
-class _Download(io.RawIOBase):
-    """A stream that takes its storage's threads with it when it closes."""
-
-    def __init__(self, url: str, cache: Cache | None = None) -> None:
-        self._storage = Storage(cache=cache)
-        self._stream = self._storage.open(url)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._stream.readinto(buffer)
-
-    def close(self) -> None:
-        self._storage.close()
-        super().close()
-
-
-class _Upload(io.RawIOBase):
-    """A command's standard input. Closing waits for the command, and raises if it failed."""
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._process: Any = subprocess.Popen(url.removeprefix("pipe:"), shell=True, stdin=subprocess.PIPE)
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return int(self._process.stdin.write(data))
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        super().close()
-        delivered = False
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-            delivered = True
-        if (status := self._process.wait()) or not delivered:
-            raise ShardlineError(f"{redact(self._url)} ended with status {status}, so its output is incomplete.")
-
-
 def _translated(url: str, writing: bool) -> str:
     url = re.sub("^file:(?!//)", "", url)
     kind = scheme(url)
-    if kind == "pipe" and url != "-" and secure():
-        raise UsageError(f"WDS_SECURE is set, so {redact(url)} is not run.")
+    if kind == "pipe" and url != "-":
+        check_allowed(url)
     if kind == "htgs":
         kind, url = "https", "https://storage.googleapis.com/" + url.partition("://")[2]
     if kind in os.environ.get("USE_AIS_FOR", "").split(":"):
@@ -94,11 +50,11 @@ def _builtin(url: str, mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:
         return sys.stdout.buffer if mode == "wb" else sys.stdin.buffer
     if scheme(url) == "file":
         return open(local_path(url), mode, buffering=int(os.environ.get("GOPEN_BUFFER", -1)))
-    if mode == "rb":
-        return io.BufferedReader(_Download(url), max(bufsize, io.DEFAULT_BUFFER_SIZE))
-    if scheme(url) != "pipe":
+    if scheme(url) == "pipe":
+        return Pipe(url.removeprefix("pipe:"), mode, bufsize)
+    if mode != "rb":
         raise UsageError(f"gopen cannot write to {redact(url)}. Use a pipe: command, or sl.ShardWriter.")
-    return _Upload(url)
+    return io.BufferedReader(Download(url), max(bufsize, io.DEFAULT_BUFFER_SIZE))
 
 
 gopen_schemes: dict[str, Callable[..., Any]] = dict.fromkeys(
@@ -109,9 +65,9 @@ gopen_schemes: dict[str, Callable[..., Any]] = dict.fromkeys(
 gopen_file = gopen_pipe = gopen_curl = gopen_htgs = gopen_hf = gopen_gsutil = gopen_ais = _builtin
 
 
-def Pipe(command: str | Sequence[str], mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:
-    """A command's output or input as a file, for the functions in `gopen_schemes`. Failure always raises."""
-    return _builtin("pipe:" + (command if isinstance(command, str) else shlex.join(command)), mode[0] + "b", bufsize)
+def gopen_error(url: str, *args: Any, **kw: Any) -> Any:
+    """Refuse a URL. As `gopen_schemes["__default__"]`, it leaves only the listed schemes open."""
+    raise UsageError(f"No function opens {redact(url)}. Add one for its scheme to gopen_schemes.")
 
 
 def rewrite_url(url: str) -> str:
@@ -136,7 +92,7 @@ def _resolved(url: str | os.PathLike[str]) -> tuple[str, Callable[..., Any]]:
 def announce(url: str) -> None:
     """Print the URL if `GOPEN_VERBOSE` asks for it."""
     if os.environ.get("GOPEN_VERBOSE", "0") not in ("", "0"):
-        print("GOPEN", redact(url), file=sys.stderr)
+        print("GOPEN", redact(url), *([info] if info else ()), file=sys.stderr)
 
 
 def storage_url(url: str) -> str | None:
@@ -150,7 +106,7 @@ def open_cached(url: str, cache: Cache) -> Any:
     if (place := storage_url(url)) is None:
         return gopen(url)
     announce(url)
-    return io.BufferedReader(_Download(place, cache))
+    return io.BufferedReader(Download(place, cache))
 
 
 def gopen(url: str | os.PathLike[str], mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:

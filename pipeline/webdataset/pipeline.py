@@ -46,13 +46,18 @@ def _new_sized(base: Any) -> Any:
     return object.__new__(_sized(base))
 
 
+def add_length_method(obj: Any) -> Any:
+    """Make `len(obj)` give `obj.size`."""
+    if not getattr(obj, "_has_length", False):
+        obj.__class__ = _sized(obj.__class__)
+    return obj
+
+
 class DataPipeline(IterableDataset[Any], PipelineStage):
     """A source and its stages: functions of an iterator, or `PipelineStage`s. Lists are flattened, None left out.
 
     `append`, `with_epoch`, `with_length` and `repeat` change the pipeline; `compose` makes a new one.
     """
-
-    _has_length = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.pipeline = [s for arg in args if arg is not None for s in (arg if isinstance(arg, list) else [arg])]
@@ -104,8 +109,7 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
     def with_length(self: P, n: int, silent: bool = False) -> P:
         """Make `len()` give `n`. What is delivered does not change."""
         self.size = n
-        if not self._has_length:
-            self.__class__ = _sized(type(self))
+        add_length_method(self)
         return self
 
     def with_epoch(self: P, nsamples: int = -1, nbatches: int = -1) -> P:

@@ -15,6 +15,7 @@ from shardline.sources import tar
 from shardline.sources.catalog import Reading
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.storage import ByteStream, Cache, Storage, redact
+from shardline.webdataset.errors import also, shard_error
 from shardline.webdataset.gopen import announce, gopen, storage_url
 from shardline.webdataset.handlers import Handler, goes_on
 
@@ -79,13 +80,6 @@ def _options(key: Any = None) -> tar.TarOptions:
     return tar.TarOptions(key=key, end_marker=os.environ.get("WDS_END_MARKER") != "0")
 
 
-def _in_our_terms(error: Exception) -> Exception:
-    """The scanner's remedy names an argument that WebDataset's interface does not have."""
-    if "pass end_marker=False" in str(error):
-        error.args = (str(error).replace("pass end_marker=False", "set WDS_END_MARKER=0"),)
-    return error
-
-
 def members(file: Any, url: str) -> Iterator[tuple[str, bytes]]:
     """The names and contents in an open tar."""
     path = getattr(file, "name", None)
@@ -97,8 +91,7 @@ def members(file: Any, url: str) -> Iterator[tuple[str, bytes]]:
         try:
             yield from tar.members(storage, url, _options())
         except DataError as error:
-            _in_our_terms(error)
-            raise
+            raise shard_error(error, local=not isinstance(storage, FileStorage)) from error.__cause__
 
 
 class ShardReader:
@@ -120,8 +113,16 @@ class ShardReader:
                 for values in self._runs(url, reading):
                     if not isinstance(values, Exception):
                         yield from values
-                    elif not goes_on(self._handler, _in_our_terms(values)):
+                    elif not goes_on(self._handler, self._explained(values, url)):
                         return
+
+    def _explained(self, error: Exception, url: str) -> Exception:
+        place = storage_url(url)
+        local = place is not None and self._storage.is_local(place)
+        error = shard_error(error, local)
+        if self._storage.cache and not local and isinstance(error, DataError) and not isinstance(error, OSError):
+            return also(error, ValueError)  # what WebDataset's cache raises for a download that is no tar
+        return error
 
     def _wants_more(self) -> bool:
         return self._ahead[-1][1] is not None and len(self._ahead) < _MOST_AHEAD and self._storage.has_room()

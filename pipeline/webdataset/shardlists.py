@@ -7,6 +7,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,30 @@ from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 from shardline.sources.storage import Storage
 from shardline.webdataset.currying import pipelinefilter
+from shardline.webdataset.directory import DirectoryShardList as DirectoryShardList
+from shardline.webdataset.directory import check_pid_is_running as check_pid_is_running
+from shardline.webdataset.directory import get_pid_from_filename as get_pid_from_filename
+from shardline.webdataset.directory import without_last_extension as without_last_extension
+from shardline.webdataset.errors import also
 from shardline.webdataset.utils import make_seed, pytorch_worker_info, pytorch_worker_seed
 
 Shard = dict[str, Any]
 _MOST_NESTING = 10  # of variables whose values name variables
 
+default_rng = random.Random()
+"""Seeds each new `MultiShardSample`."""
 
-def _variable(match: re.Match[str]) -> str:
-    if (name := f"WDS_{match[1]}") not in os.environ:
-        raise UsageError(f"A URL holds {match[0]}, but the environment variable {name} is not set.")
+
+def envlookup(m: re.Match[str]) -> str:
+    """The variable `WDS_NAME`, for a match whose first group is `NAME`."""
+    if (name := f"WDS_{m[1]}") not in os.environ:
+        raise also(UsageError(f"A URL holds {m[0]}, but the environment variable {name} is not set."), AssertionError)
     return os.environ[name]
+
+
+def envsubst(s: str) -> str:
+    """Replace each `${NAME}` by the variable `WDS_NAME`."""
+    return re.sub(r"\$\{(\w+)\}", envlookup, s)
 
 
 def expand_urls(urls: Any) -> list[str]:
@@ -36,10 +51,15 @@ def expand_urls(urls: Any) -> list[str]:
         return [os.fspath(url) for url in urls]
     text = os.fspath(urls)
     for _ in range(_MOST_NESTING):
-        text = re.sub(r"\$\{(\w+)\}", _variable, text)
+        text = envsubst(text)
     with Storage() as storage:
         # Every name ends in "", so none is asked whether it is a folder.
         return storage.expand(text, ("",))
+
+
+def expand_source(source: Any, max_urls: int = 1_000_000_000) -> list[str]:
+    """`expand_urls`, but of an iterable that is no list, and so may be endless, only the first `max_urls`."""
+    return expand_urls(source if isinstance(source, str | os.PathLike | list) else islice(source, max_urls))
 
 
 def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
@@ -93,7 +113,7 @@ class SimpleShardList(IterableDataset[Shard]):
     def __init__(self, urls: Any, seed: int | bool | None = None) -> None:
         self.urls = expand_urls(urls)
         if not self.urls:
-            raise UsageError("The list of shards is empty. Did a glob match nothing?")
+            raise also(UsageError("The list of shards is empty. Did a glob match nothing?"), IndexError)
         self.seed = random.Random().getrandbits(32) if seed is True else seed
 
     def __len__(self) -> int:
@@ -135,11 +155,21 @@ class ResampledShards(IterableDataset[Shard]):
 
 
 ResampledShardList = ResampledShards
-expand_source = expand_urls
 
 
-def _expanded(text: str) -> str:
-    return os.path.expanduser(os.path.expandvars(text))
+def expand(s: str) -> str:
+    """Expand environment variables and "~"."""
+    return os.path.expanduser(os.path.expandvars(s))
+
+
+@dataclass
+class MSSource:
+    """A dataset of a `MultiShardSample`, which draws `resample` of its URLs, or chooses `perepoch`, or takes all."""
+
+    name: str = ""
+    perepoch: int = -1
+    resample: int = False
+    urls: list[str] = field(default_factory=list)
 
 
 class MultiShardSample(IterableDataset[Shard]):
@@ -149,29 +179,33 @@ class MultiShardSample(IterableDataset[Shard]):
     """
 
     def __init__(self, fname: Any) -> None:
+        self.parse_spec(fname)
+
+    def parse_spec(self, fname: Any) -> None:
+        """Take the datasets from a specification, in place of any earlier ones."""
         spec = fname if isinstance(fname, dict) else require("yaml", "config").safe_load(Path(fname).read_bytes())
         if not isinstance(spec, dict) or "datasets" not in spec or spec.keys() - {"prefix", "datasets", "buckets"}:
             raise UsageError("A shard specification has `datasets`, and may have `prefix` and `buckets`.")
         self.sources = [self._source(spec, dataset) for dataset in spec["datasets"]]
-        self.rng = random.Random()
+        self.rng = random.Random(default_rng.getrandbits(64))
 
     @staticmethod
-    def _source(spec: dict[str, Any], dataset: dict[str, Any]) -> tuple[list[str], int, int]:
+    def _source(spec: dict[str, Any], dataset: dict[str, Any]) -> MSSource:
         if "shards" not in dataset or dataset.keys() - {"name", "shards", "buckets", "choose", "resample"}:
             raise UsageError(f"A dataset has shards, and may have name, buckets, choose, resample: not {[*dataset]}.")
         buckets, shards = dataset.get("buckets", spec.get("buckets")) or "", dataset["shards"]
         if not isinstance(buckets, str) and len(buckets) > 1:
             raise UsageError("A dataset takes one bucket. List it once for each.")
-        folder = _expanded(buckets if isinstance(buckets, str) else buckets[0])
+        folder = expand(buckets if isinstance(buckets, str) else buckets[0])
         urls = [
-            _expanded(spec.get("prefix", "")) + os.path.join(folder, url)
+            expand(spec.get("prefix", "")) + os.path.join(folder, url)
             for pattern in ([shards] if isinstance(shards, str) else shards)
-            for url in expand_urls(_expanded(pattern))
+            for url in expand_urls(expand(pattern))
         ]
-        choose, resample = dataset.get("choose", 0), dataset.get("resample", 0)
+        choose, resample = dataset.get("choose", -1), dataset.get("resample", -1)
         if choose > len(urls) or (choose > 0 and resample > 0):
             raise UsageError(f"Give choose (at most {len(urls)}, the number of shards) or resample, but not both.")
-        return urls, choose, resample
+        return MSSource(dataset.get("name", "@" + folder), choose, resample, urls)
 
     def set_epoch(self, seed: int) -> None:
         """Seed the choice. All ranks need the same seed to divide one list."""
@@ -180,12 +214,13 @@ class MultiShardSample(IterableDataset[Shard]):
     def get_shards_for_epoch(self) -> list[str]:
         """Make the next choice."""
         chosen: list[str] = []
-        for urls, choose, resample in self.sources:
-            if resample > 0:
-                urls = self.rng.choices(urls, k=resample)
-            elif choose > 0:
-                self.rng.shuffle(urls := list(urls))
-                del urls[choose:]
+        for source in self.sources:
+            urls = list(source.urls)
+            if source.resample > 0:
+                urls = self.rng.choices(urls, k=source.resample)
+            elif source.perepoch > 0:
+                self.rng.shuffle(urls)
+                del urls[source.perepoch :]
             chosen += urls
         self.rng.shuffle(chosen)
         return chosen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -12,10 +13,17 @@ from shardline.webdataset.currying import pipelinefilter
 from shardline.webdataset.fields import FieldError
 from shardline.webdataset.gopen import gopen
 from shardline.webdataset.handlers import Handler, goes_on, reraise_exception
+from shardline.webdataset.shardlists import expand_urls
 
 Item = dict[str, Any]
 _META = r"__[^/]*__($|/)"
 _MACOS = re.compile(r"(^|/)\.(_[^/]*|DS_Store)$")  # one of these between two members would split their sample
+
+trace = False
+"""Whether `group_by_keys` prints each member's key and field."""
+
+meta_prefix = meta_suffix = "__"
+"""`tar_file_iterator` and `tar_file_expander` pass over a name outside any folder that starts and ends so."""
 
 
 def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
@@ -27,6 +35,14 @@ def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
 def valid_sample(sample: Any) -> bool:
     """Whether this is a dict with something in it, and is not marked `__bad__`."""
     return isinstance(sample, dict) and bool(sample) and not sample.get("__bad__")
+
+
+def shardlist(urls: Any, *, shuffle: bool = False) -> Iterator[Item]:
+    """Give `{"url": ...}` for each URL: in order, or shuffled by the `random` module."""
+    names = expand_urls(urls)
+    if shuffle:
+        random.shuffle(names)
+    return ({"url": url} for url in names)
 
 
 def url_opener(data: Iterable[Item], handler: Handler = reraise_exception, **kw: Any) -> Iterator[Item]:
@@ -44,6 +60,8 @@ def url_opener(data: Iterable[Item], handler: Handler = reraise_exception, **kw:
 def _members(file: Any, url: str, skip_meta: str | None, select_files: Any, rename_files: Any) -> Iterator[Item]:
     for name, data in reading.members(file, url):
         if (skip_meta and re.match(skip_meta, name)) or _MACOS.search(name):
+            continue
+        if name.startswith(meta_prefix) and name.endswith(meta_suffix) and "/" not in name:
             continue
         if (chosen := reading.name_rule(select_files, rename_files, str, name)) is not None:
             yield {"fname": chosen, "data": data}
@@ -96,6 +114,8 @@ def group_by_keys(
     sample: Item = {}
     for member in data:
         key, field = keys(member["fname"]) if member else (None, "")
+        if trace and member:
+            print(key, field)
         if member and key is None:
             continue
         if (key, member.get("__url__")) != (sample.get("__key__"), sample.get("__url__")):

@@ -1,19 +1,32 @@
-"""The base of stages, and where this process stands among ranks and workers. WebDataset fixes the file's name."""
+"""The base of stages, this process's place among ranks and workers, and small helpers. WebDataset fixes the name."""
 
 from __future__ import annotations
 
+import glob
 import importlib.util
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatch
+from functools import partial, wraps
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
+from braceexpand import braceexpand
 from torch.utils.data import get_worker_info
 
+from shardline.sources.errors import UsageError
 from shardline.stages.ranks import SplitByRank
 
 enforce_security = False
 """Setting it has the effect of `WDS_SECURE=1`."""
+
+
+def secure() -> bool:
+    """Whether `WDS_SECURE` forbids commands, rewriting and pickles."""
+    return enforce_security or os.environ.get("WDS_SECURE", "0") not in ("", "0")
 
 
 class PipelineStage:
@@ -21,6 +34,10 @@ class PipelineStage:
 
     def run(self, source: Any) -> Iterable[Any]:
         raise NotImplementedError(f"{type(self).__name__} must define run(source).")
+
+    def invoke(self, *args: Any, **kw: Any) -> Any:
+        """Call `run`."""
+        return self.run(*args, **kw)
 
 
 def identity(x: Any) -> Any:
@@ -82,3 +99,72 @@ def repeatedly(
         yield batch
         if nsamples is not None and (samples := samples + batchsize(batch)) >= nsamples:
             return
+
+
+def repeatedly0(loader: Iterable[Any], nepochs: int = sys.maxsize, nbatches: int = sys.maxsize) -> Iterator[Any]:
+    """`nepochs` passes, each of up to `nbatches` items."""
+    return passes(lambda: islice(loader, nbatches), nepochs)
+
+
+def is_iterable(obj: Any) -> bool:
+    """Whether it can be iterated over, and is neither text nor bytes."""
+    return isinstance(obj, Iterable) and not isinstance(obj, str | bytes)
+
+
+def glob_with_braces(pattern: str) -> list[str]:
+    """The paths that match a glob with braces."""
+    return [path for plain in braceexpand(pattern) for path in glob.glob(plain)]
+
+
+def fnmatch_with_braces(filename: str, pattern: str) -> bool:
+    """Whether a name matches a glob with braces."""
+    return any(fnmatch(filename, plain) for plain in braceexpand(pattern))
+
+
+def compute_sample_weights(n_w_pairs: Iterable[tuple[float, float]]) -> Any:
+    """Each dataset's size times its weight, as a fraction of the greatest such product."""
+    products = np.array([size * weight for size, weight in n_w_pairs])
+    return products / products.max()
+
+
+def lookup_sym(sym: str, modules: Iterable[str]) -> Any:
+    """`sym` from the first module that has it, or None. A name such as ".filters" is one of this package's."""
+    found = (getattr(importlib.import_module(name, __package__), sym, None) for name in modules)
+    return next((value for value in found if value is not None), None)
+
+
+def safe_eval(s: str, expr: str = "{}") -> Any:
+    """Refuse to run text as code."""
+    raise UsageError("Text is never run as code. Use ast.literal_eval for a value, or lookup_sym for a name.")
+
+
+class ObsoleteException(Exception):
+    """A function that is marked `obsolete` was called."""
+
+
+def _marked(complain: Callable[[str], None], reason: str | None, func: Callable[..., Any]) -> Any:
+    @wraps(func)
+    def call(*args: Any, **kw: Any) -> Any:
+        complain(f"{func.__name__} ({reason})" if reason else func.__name__)
+        return func(*args, **kw)
+
+    return call
+
+
+def _warn(name: str) -> None:
+    warnings.warn(f"{name} is deprecated.", DeprecationWarning, stacklevel=3)
+
+
+def _refuse(name: str) -> None:
+    if os.environ.get("ALLOW_OBSOLETE", "0") in ("", "0"):
+        raise ObsoleteException(f"{name} is obsolete. Set ALLOW_OBSOLETE=1 to call it anyway.")
+
+
+def deprecated(arg: Any = None) -> Any:
+    """A decorator, bare or with a reason, that makes a function warn."""
+    return _marked(_warn, None, arg) if callable(arg) else partial(_marked, _warn, arg)
+
+
+def obsolete(func: Any = None, *, reason: str | None = None) -> Any:
+    """A decorator, bare or with a reason, that makes a function raise unless `ALLOW_OBSOLETE=1`."""
+    return partial(_marked, _refuse, reason) if func is None else _marked(_refuse, reason, func)

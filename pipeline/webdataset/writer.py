@@ -23,6 +23,7 @@ from shardline.sources.shards.shard_file import END_BYTES, remove_sidecar
 from shardline.sources.storage import Storage, redact
 from shardline.sources.storage.pending import exists_error
 from shardline.webdataset import tenbin
+from shardline.webdataset.errors import like_original
 from shardline.webdataset.gopen import gopen
 from shardline.webdataset.utils import cbor
 
@@ -54,15 +55,53 @@ def numpy_dumps(data: Any) -> bytes:
     return encode("npy", data)
 
 
-default_handlers: dict[str, Callable[[Any], bytes]] = {
-    **{name: partial(imageencoder, format=name) for name in ("jpg", "jpeg", "png", "pbm", "pgm", "ppm", "tif", "tiff")},
-    **dict.fromkeys(("img", "image"), partial(imageencoder, format="jpg")),
-    **dict.fromkeys(("ten", "tenbin", "tb"), lambda x: tenbin.encode_buffer(x if isinstance(x, list) else [x])),
-    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), lambda x: str(x).encode()),
-    "pth": torch_dumps,
-    "cbor": lambda value: cbor().dumps(value),
+def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
+    """The bytes of an npz file."""
+    return encode("npz", data)
+
+
+def tenbin_dumps(x: Any) -> bytes:
+    """The bytes of a `.ten` file, for an array or a list of them."""
+    return tenbin.encode_buffer(x if isinstance(x, list) else [x])
+
+
+def cbor_dumps(x: Any) -> Any:
+    """The bytes of a CBOR value."""
+    return cbor().dumps(x)
+
+
+def mp_dumps(x: Any) -> bytes:
+    """The bytes of a msgpack value."""
+    return encode("mp", x)
+
+
+def bytestr(data: Any) -> bytes:
+    """Bytes as they are, and anything else as its text."""
+    return data if isinstance(data, bytes) else str(data).encode()
+
+
+_OWN_ENCODERS = {
+    **dict.fromkeys(("txt", "text", "transcript", "html", "htm"), partial(encode, "txt")),
+    **{name: partial(encode, name) for name in ("json", "jsn", "mp", "msg", "msgpack", "npy", "npz", "pyd", "pickle")},
 }
-"""The encoders that take the place of shardline's own. Add or replace entries as you like."""
+
+
+def make_handlers() -> dict[str, Callable[[Any], bytes]]:
+    """A new dict of encoders by extension. Shardline's own take the extensions that it lacks."""
+    images = ("jpg", "jpeg", "png", "pbm", "pgm", "ppm", "tif", "tiff")
+    return {
+        **_OWN_ENCODERS,
+        **{name: partial(imageencoder, format=name) for name in images},
+        **dict.fromkeys(("img", "image"), partial(imageencoder, format="jpg")),
+        **dict.fromkeys(("ten", "tenbin", "tb"), tenbin_dumps),
+        **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), bytestr),
+        "pth": torch_dumps,
+        "cbor": cbor_dumps,
+    }
+
+
+default_handlers = make_handlers()
+"""The encoders that writers use. Add or replace entries as you like."""
 
 
 def add_handlers(d: dict[str, Any], keys: str | Iterable[str], value: Callable[[Any], bytes]) -> None:
@@ -70,19 +109,27 @@ def add_handlers(d: dict[str, Any], keys: str | Iterable[str], value: Callable[[
     d.update(dict.fromkeys(keys.split() if isinstance(keys, str) else keys, value))
 
 
-def _encoded(handlers: Mapping[str, Any], name: str, value: Any) -> Any:
-    plain = name.removesuffix(".gz")
-    if isinstance(value, str):
-        value = value.encode()
-    elif not isinstance(value, bytes) and (handler := handlers.get(plain.rpartition(".")[2].lower())):
-        value = handler(value)
-    data = encode(plain, value)
-    return data if plain == name else compress(data)
+def encode_based_on_extension1(data: Any, tname: str, handlers: Mapping[str, Any]) -> Any:
+    """The bytes of the field `tname`. If the name starts with "_", `data` is returned as it is."""
+    if tname.startswith("_"):
+        return data
+    plain = tname.removesuffix(".gz")
+    extension = plain.rpartition(".")[2].lower()
+    handler = handlers.get(extension)
+    if isinstance(data, str):
+        data = data.encode()
+    elif handler and handler is not _OWN_ENCODERS.get(extension) and not isinstance(data, bytes):
+        data = handler(data)
+    try:
+        data = encode(plain, data)  # shardline's own encoders run here, where an error can name the field
+    except UsageError as error:
+        raise like_original(error, ValueError, TypeError) from error.__cause__
+    return data if plain == tname else compress(data)
 
 
 def encode_based_on_extension(sample: Sample, handlers: Mapping[str, Any]) -> Sample:
     """The sample with bytes in every field whose name does not start with "_"."""
-    return {name: value if name.startswith("_") else _encoded(handlers, name, value) for name, value in sample.items()}
+    return {name: encode_based_on_extension1(value, name, handlers) for name, value in sample.items()}
 
 
 def make_encoder(spec: Any) -> Callable[[Sample], Sample]:
@@ -92,6 +139,12 @@ def make_encoder(spec: Any) -> Callable[[Sample], Sample]:
     if spec and not callable(spec):
         raise UsageError(f"encoder is True, False, a dict or a function, not {spec!r}.")
     return spec or dict
+
+
+def _compression(fileobj: Any, compress: bool | str | None) -> str | None:
+    if compress is None and isinstance(fileobj, str | os.PathLike):
+        return compression.from_suffix(os.fspath(fileobj))
+    return _COMPRESSIONS.get(compress, str(compress)) if compress else None
 
 
 class TarWriter:
@@ -119,9 +172,7 @@ class TarWriter:
     ) -> None:
         self.encoder, self.keep_meta = make_encoder(encoder), keep_meta
         self._owned = isinstance(fileobj, str | os.PathLike)
-        kind = _COMPRESSIONS.get(compress, str(compress)) if compress else None
-        if self._owned and compress is None:
-            kind = compression.from_suffix(os.fspath(fileobj))
+        kind = _compression(fileobj, compress)
         self._compressor = compression.compressor(kind) if kind else None
         given = {"uname": user, "gname": group, "mode": mode, "mtime": mtime}
         self._attributes = {name: value for name, value in given.items() if value is not None}
@@ -131,6 +182,12 @@ class TarWriter:
         if self._owned and os.path.isfile(fileobj):  # an index of the file that was here would now mislead
             with Storage() as storage:
                 remove_sidecar(storage, os.fspath(fileobj))
+
+    @staticmethod
+    def tarmode(fileobj: Any, compress: bool | str | None = None) -> str:
+        """The mode in which `tarfile.open` would compress as this class does, such as "w|gz"."""
+        kind = _compression(fileobj, compress) or ""
+        return "w|" + {"gzip": "gz", "bzip2": "bz2", "zstd": "zst"}.get(kind, kind)
 
     def _header(self, name: str, size: int) -> bytes:
         if not self._attributes and self._format is None:

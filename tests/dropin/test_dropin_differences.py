@@ -298,8 +298,11 @@ def test_install_reaches_submodules_and_spawned_workers(monkeypatch):
         wds.install()
         wds.install()
         import webdataset
+        from webdataset.cache import url_to_cache_name
         from webdataset.gopen import gopen_schemes
+        from webdataset.multi import MultiLoader
 
+        assert url_to_cache_name is wds.cache.url_to_cache_name and MultiLoader is wds.multi.MultiLoader
         assert webdataset is wds and gopen_schemes is wds.gopen_schemes and callable(webdataset.gopen)
         names = wds.FluidWrapper(["webdataset.filters"]).map(importlib.import_module).map(attrgetter("__name__"))
         loader = wds.WebLoader(names, batch_size=None, num_workers=1, multiprocessing_context="spawn")
