@@ -29,7 +29,7 @@ from shardline.sources.storage.commits import Commits
 from shardline.stages.base.arguments import check_count
 from shardline.stages.base.items import Items
 from shardline.stages.base.stage import PipelineStage
-from shardline.stages.ranks import distributed
+from shardline.stages.launchers import distributed
 from shardline.stages.samples import Compose
 from shardline.stats import Stats
 

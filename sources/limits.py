@@ -13,7 +13,7 @@ class Limits:
 
     Attributes:
         member_bytes: One tar member, line or record.
-        header_bytes: One PAX header, long name or sparse map.
+        header_bytes: One PAX header, long name or sparse map, or a PNG's compressed XMP or EXIF.
         members_per_sample: Members that share one key.
         field_bytes: One field after decompression (`.gz`, `.npz`).
         image_pixels: Width times height of one image or video frame.

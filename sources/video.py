@@ -25,13 +25,12 @@ from shardline.sources.hashing import Numbers, derive
 from shardline.sources.limits import Limits
 from shardline.sources.media.containers import Border, border
 from shardline.sources.media.display import Converter, Picture, Pixels
-from shardline.sources.media.ffmpeg import OPEN_OPTIONS, load, opened
+from shardline.sources.media.ffmpeg import load, opened
 
 __all__ = ["clip", "frames"]
 
 Size = int | tuple[int, int] | None
 
-_OPEN_OPTIONS = OPEN_OPTIONS
 _CONTAINERS = {"m4v": "mp4", "mkv": "matroska"}
 
 
@@ -120,6 +119,10 @@ class Clip(Decoder):
     start: str | float
     size: tuple[int, int] | None
     pad: bool
+
+    @property
+    def is_random(self) -> bool:
+        return self.start == "random"
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
         with _open(data, limits) as track:

@@ -20,6 +20,7 @@ from shardline.stages.base.items import HOLE, Items, describe
 from shardline.stages.base.stage import Part, PipelineStage, WindowStage
 from shardline.stages.batch import Collate, Collating
 from shardline.stages.decode import Decode
+from shardline.stages.samples import own_name
 from shardline.stages.text.fields import MASK, TOKENS, as_sample, check_number, name_in, own_mask, sequence
 
 Alike = dict[Any, list[int]]
@@ -254,7 +255,7 @@ class Bucket(Sorting):
             own = list(map(len, rows))
             width = widest if own == lengths else self._rounded(max(own))
             for sample, row in zip(samples, _padded(name, rows, width, fill, members.labels)):
-                sample[name] = row
+                sample[own_name(sample, name)] = row
         for sample, mask in zip(samples, masks):
             sample[MASK] = mask
         return super().batch(members.holding(samples), None)

@@ -10,6 +10,7 @@ import numpy as np
 from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.buffers import BatchBuffers
 from shardline.stages.base.items import describe
+from shardline.stages.samples import own_name
 
 PAD = "__pad__"
 
@@ -48,20 +49,21 @@ class Collator:
         return list(values)
 
     def _columns(self, samples: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, list[Any]]]:
-        names = dict.fromkeys(samples[0])
-        names |= dict.fromkeys(sorted(set().union(*samples, self._defaults) - names.keys(), key=str))
+        names, present = dict.fromkeys(samples[0]), set().union(*samples)
+        defaults = {own_name(present, name): value for name, value in self._defaults.items()}
+        names |= dict.fromkeys(sorted(present.union(defaults) - names.keys(), key=str))
         columns = []
         for name in names:
             try:
                 columns.append((name, [sample[name] for sample in samples]))
             except KeyError:
-                if name not in self._defaults:
+                if name not in defaults:
                     label = next(label for label, sample in zip(self._labels, samples) if name not in sample)
                     raise DataError(
                         f"{describe(label)} has no field {name!r}, which others in its batch have. "
                         f"If the field is optional, pass defaults={{{name!r}: ...}} to batched"
                     ) from None
-                columns.append((name, [sample.get(name, self._defaults[name]) for sample in samples]))
+                columns.append((name, [sample.get(name, defaults[name]) for sample in samples]))
         return columns
 
     def _tensors(self, tensors: Sequence[Any], where: str) -> Any:

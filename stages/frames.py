@@ -14,7 +14,7 @@ from shardline.stages.base.arguments import brief, check_count
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.items import Items, as_list, describe
 from shardline.stages.base.stage import PipelineStage, SampleStage
-from shardline.stages.samples import fields_of, get_field
+from shardline.stages.samples import fields_of, get_field, own_name
 
 Frames = int | Sequence[int]
 """A number of successive frames, or their offsets."""
@@ -53,12 +53,12 @@ class _Windowing(PipelineStage):
         """The fields to take frames of."""
         return list(self.frames) if isinstance(self.frames, Mapping) else default
 
-    def window(self, columns: Mapping[str, Any], anchor: int) -> dict[str, Any]:
-        """Each column's frames about `anchor`, and its mask."""
-        window = {}
+    def window(self, sample: Mapping[str, Any], columns: Mapping[str, Any], anchor: int) -> dict[str, Any]:
+        """The sample with each column's frames about `anchor`, and its mask."""
+        window = dict(sample)
         for name, column in columns.items():
             wanted = np.add(self.frames[name] if isinstance(self.frames, Mapping) else self.frames, anchor)
-            rows = wanted.clip(0, len(column) - 1)
+            rows, name = wanted.clip(0, len(column) - 1), own_name(sample, name)
             window[name] = [column[row] for row in rows.tolist()] if isinstance(column, (list, tuple)) else column[rows]
             if self.pad:
                 window[f"{name}_pad"] = rows != wanted
@@ -102,7 +102,7 @@ class SampleWindows(_Windowing, SampleStage):
                 f"its fields have different numbers of frames, {lengths}. Name those that have a time axis, as in "
                 f"windows({{{names[0]!r}: 4}})"
             )
-        return [{**sample, **self.window(columns, at), "__frame__": at} for at in self.anchors(lengths[names[0]])]
+        return [{**self.window(sample, columns, at), "__frame__": at} for at in self.anchors(lengths[names[0]])]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,15 +121,16 @@ class EpisodeWindows(_Windowing):
     def windows(self, frames: Items, anchors: range) -> Iterator[Items]:
         """The windows at `anchors` of one episode, a few at a time."""
         samples = as_list(frames.values)
-        names = self.names([name for name in samples[0] if name != self.episode and not str(name).startswith("__")])
+        episode = own_name(samples[0], self.episode)
+        names = self.names([name for name in samples[0] if name != episode and not str(name).startswith("__")])
         columns = {name: _stacked([_field(s, name, at) for s, at in zip(samples, frames.labels)]) for name in names}
         for first in range(0, len(anchors), _AT_ONCE):
             some = anchors[first : first + _AT_ONCE]
-            yield frames.pick(np.array(some)).holding([{**samples[at], **self.window(columns, at)} for at in some])
+            yield frames.pick(np.array(some)).holding([self.window(samples[at], columns, at) for at in some])
 
 
 def _field(sample: Any, name: str, label: Any) -> Any:
-    if name not in fields_of(sample):
+    if (name := own_name(fields_of(sample), name)) not in sample:
         raise DataError(f"windows needs the field {name!r}, which {describe(label)} lacks. It has {list(sample)}.")
     return sample[name]
 

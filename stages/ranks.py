@@ -10,8 +10,7 @@ from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.stages.base.arguments import check_count
 from shardline.stages.base.source import Directive
 from shardline.stages.base.stage import PipelineStage
-from shardline.stages.launchers import all_ranks, launched, ranks_on_node
-from shardline.stages.launchers import distributed as distributed
+from shardline.stages.launchers import all_ranks, distributed, launched, ranks_on_node
 
 
 class Layout(NamedTuple):

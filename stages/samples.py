@@ -22,7 +22,7 @@ def fields_of(sample: Any) -> Mapping[str, Any]:
 
 def own_name(sample: Container[str], name: str) -> str:
     """`name` as the sample spells it. A tar's fields are in lower case, whatever its files are called."""
-    return name.lower() if name not in sample and name.lower() in sample else name
+    return name.lower() if name not in sample and isinstance(name, str) and name.lower() in sample else name
 
 
 def find_field(sample: Any, alternatives: str) -> str | None:

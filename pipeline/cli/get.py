@@ -12,6 +12,7 @@ from shardline.cli.terminal import Result, size
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.storage import Storage
 from shardline.sources.storage.pending import exists_error
+from shardline.stages.samples import own_name
 from shardline.tools.inspecting import get
 
 _SHOWN = 200  # characters of a text field
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> Result:
     sample = get(args.key, **options.shards(args), progress=args.progress)
     key, shard = sample.pop("__key__"), sample.pop("__url__")
     if args.field is not None:
+        args.field = own_name(sample, args.field)
         if args.field not in sample:
             raise DataError(f"The sample {key!r} has no field {args.field!r}. It has: {', '.join(sample)}.")
         sample = {args.field: sample[args.field]}

@@ -12,11 +12,6 @@ from shardline.sources.errors import ShardlineWarning, StateError
 from shardline.sources.hashing import digest
 
 
-def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """A state of version 1 in today's form. Its positions have no checks, so it is taken on trust."""
-    return {"countable_parts": "", "commits": [], "loader_seed": saved.get("salt"), **saved}
-
-
 def upgraded_notes(notes: list[Any], settings: list[Any], plan: Plan) -> list[Any]:
     """The notes under today's names. Version 1 named a note by how its mixture looked, so that siblings shared one."""
     numbers = [number for number, stage in enumerate(plan.stages) if stage.setting() is not None]

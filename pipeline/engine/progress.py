@@ -32,7 +32,7 @@ from shardline.stages import Shuffle
 from shardline.stages.base.items import as_list
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import walk
-from shardline.stages.ranks import distributed
+from shardline.stages.launchers import distributed
 
 _POST_SECONDS = 0.5
 # What a forked child has of its parent's passes. Closing or collecting it could wait for a lock for ever.

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from shardline.engine.migration import upgraded
 from shardline.engine.running.runtime import Runtime
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import digest
@@ -15,6 +14,7 @@ from shardline.sources.storage.commits import COMMIT
 
 VERSION = 2
 _MOST_DESCRIBED = 4
+_LATER_FIELDS = ("countable_parts", "commits")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class State:
     """Where one reader is in one epoch.
 
     As JSON it is one flat object whose values hold no objects. torch.distributed.checkpoint flattens
-    nested ones, and then loads only the keys that a fresh pipeline's state happens to have.
+    nested ones, and then loads only the keys that a fresh pipeline's state happens to have. It also refuses
+    a checkpoint that lacks one of them, so the keys are those of version 1 for good: later fields go in "notes".
 
     Attributes:
         steps: Items delivered under the present layout.
@@ -68,7 +69,10 @@ class State:
 
     def to_json(self) -> dict[str, Any]:
         """A fresh dict, which shares nothing with this state."""
-        copy: dict[str, Any] = json.loads(json.dumps({"version": VERSION, **vars(self)}))
+        own = dict(vars(self))
+        later = [[f"@{name}", value] for name in _LATER_FIELDS if (value := own.pop(name))]
+        own |= {"salt": own.pop("loader_seed"), "notes": [*self.notes, *later]}
+        copy: dict[str, Any] = json.loads(json.dumps({"version": VERSION, **own}))
         return copy
 
     @staticmethod
@@ -76,13 +80,13 @@ class State:
         """The state in `saved`, or a `StateError`."""
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise StateError("This is not what a shardline pipeline's state_dict() returned: it has no version.")
-        if saved["version"] == 1:
-            saved = upgraded(dict(saved))
-        elif saved["version"] != VERSION:
+        if saved["version"] not in (1, VERSION):
             raise StateError(f"The state has version {saved['version']!r}, and this is {VERSION}. Upgrade shardline.")
-        values = {}
+        saved, values = _unpacked(saved), {}
         for entry in fields(State):
             kind = {"int": int, "bool": bool, "str": str, "Any": object}.get(str(entry.type), list)
+            if entry.name in _LATER_FIELDS and entry.name not in saved:
+                continue
             if entry.name not in saved or not isinstance(saved[entry.name], kind):
                 raise StateError(f"The state is damaged: its {entry.name!r} is missing or of the wrong type.")
             values[entry.name] = saved[entry.name]
@@ -95,6 +99,17 @@ class State:
         if not all(map(_names_commit, state.commits)):
             raise StateError("The state is damaged: its 'commits' hold something that is no commit.")
         return state
+
+
+def _unpacked(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored object with a key for each of its fields."""
+    notes = saved.get("notes")
+    if not isinstance(notes, list) or not all(
+        isinstance(n, list) and len(n) == 2 and isinstance(n[0], str) for n in notes
+    ):
+        raise StateError("The state is damaged: its 'notes' are missing or of the wrong type.")
+    later = {name[1:]: value for name, value in notes if name.startswith("@")}
+    return {**saved, **later, "loader_seed": saved.get("salt"), "notes": [n for n in notes if n[0][1:] not in later]}
 
 
 def _names_commit(entry: Any) -> bool:

@@ -80,7 +80,9 @@ def _positions(batch: Mapping[str, Any]) -> torch.Tensor:
 
 def _by_positions(positions: torch.Tensor, model: Any) -> dict[str, Any]:
     """transformers finds the boundaries in the position ids, but only where there is neither a mask nor a cache."""
-    arguments = {POSITIONS: positions} | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
+    arguments: dict[str, Any] = {POSITIONS: positions} | (
+        {"use_cache": False} if hasattr(model.config, "use_cache") else {}
+    )
     if "flash" in str(_attention(model)):  # These kernels read the position ids of one row at most.
         starts = (positions.flatten() == 0).nonzero().flatten()
         bounds = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()

@@ -20,8 +20,8 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.image import pillow
 from shardline.sources.limits import Limits
+from shardline.sources.media.ffmpeg import OPEN_OPTIONS
 from shardline.sources.storage import redact
-from shardline.sources.video import _OPEN_OPTIONS
 from shardline.webdataset import tenbin
 from shardline.webdataset.errors import also, like_original
 from shardline.webdataset.utils import cbor, secure
@@ -191,7 +191,7 @@ def torch_video(key: str, data: bytes) -> Any:
     if _extension(key) not in _VIDEO:
         return None
     frames, sound, av = torch.from_numpy(_codec("mp4")(data)), torch.empty(1, 0), require("av", "video")
-    with av.open(io.BytesIO(data), container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
+    with av.open(io.BytesIO(data), container_options=OPEN_OPTIONS, metadata_errors="replace") as file:
         rates = {"video_fps": float(file.streams.video[0].average_rate or 0)}
         if file.streams.audio:
             rates["audio_fps"], planar = file.streams.audio[0].rate, av.AudioResampler("fltp")

@@ -15,6 +15,7 @@ from shardline.sources import tar
 from shardline.sources.catalog import Reading
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.storage import ByteStream, Cache, Storage, redact
+from shardline.sources.storage.commits import Commits
 from shardline.webdataset.errors import also, shard_error
 from shardline.webdataset.gopen import announce, gopen, storage_url
 from shardline.webdataset.handlers import Handler, goes_on
@@ -47,6 +48,10 @@ class _FileStream(ByteStream):
     def skip(self, n: int) -> None:
         while n and (data := self._file.read(min(n, 1 << 20))):
             n -= len(data)
+
+
+# WebDataset's stages are plain functions, so a branch on the Hub is held to one commit for the whole process.
+_COMMITS = Commits()
 
 
 class FileStorage(Storage):
@@ -100,7 +105,7 @@ class ShardReader:
     def __init__(self, handler: Handler, select_files: Any, rename_files: Any, cache: Cache | None = None) -> None:
         rule = partial(name_rule, select_files, rename_files, tar.split_name)
         self._options = _options(rule if select_files or rename_files else None)
-        self._handler, self._storage = handler, Storage(cache=cache)
+        self._handler, self._storage = handler, Storage(cache=cache, commits=_COMMITS)
         self._ahead: deque[tuple[str, Reading | None]] = deque()
 
     def samples(self, src: Iterable[Any]) -> Iterator[dict[str, Any]]:

@@ -94,6 +94,10 @@ class RandomResizedCrop(Crop):
     flip: bool
     antialias: bool
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def box(self, width: int, height: int, seed: int) -> Box:
         left, top, width, height, heads = _random_crop.draw(width, height, seed, self.scale, self.ratio)
         rows, columns = self.size

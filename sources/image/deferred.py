@@ -124,6 +124,10 @@ class OnDevice(Decoder):
 
     crop: Crop
 
+    @property
+    def is_random(self) -> bool:
+        return self.crop.is_random
+
     def decode(self, data: bytes, seed: int, limits: Limits) -> Undecoded:
         header = jpeg.checked(data, limits, self.crop.truncated)[1]
         if header is None or header[3] == 4 or not header[4]:

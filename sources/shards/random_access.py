@@ -5,19 +5,21 @@ from __future__ import annotations
 import operator
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.hashing import Numbers
 from shardline.sources.limits import Limits
 from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.catalog import ShardCatalog
 from shardline.sources.shards.opening import open_shards
 from shardline.sources.storage import Cache, Storage, Transport, Urls
+from shardline.sources.storage.cache.unused import unused_caches
 from shardline.sources.tar import TarOptions
 
 _OPEN_SHARDS = 64  # are read at a time
@@ -100,6 +102,8 @@ class RandomAccess:
                             else "an index of every shard. Build it: shardline index URLS"
                         )
                     )
+                for message in unused_caches([(self._storage, catalog.urls)]):
+                    warnings.warn(message, ShardlineWarning, stacklevel=2)
                 self._opened = catalog, np.concatenate([[0], np.cumsum(catalog.counts)])
             return self._opened
 

@@ -43,7 +43,7 @@ class ListShards(Files):
     def catalog(self, storage: Any, known: Known | None) -> Catalog:
         tar = self.find(ReadTar) or ReadTar()
         names = [tar.fields] if isinstance(tar.fields, str) else tar.fields
-        fields = None if names is None else frozenset(";".join(names).lower().replace(";", " ").split())
+        fields = None if names is None else frozenset(";".join(names).replace(";", " ").split())
         options = TarOptions(fields=fields, key=tar.key, end_marker=tar.end_marker, limits=self.limits)
         catalog = open_shards(
             storage,

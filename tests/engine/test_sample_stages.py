@@ -268,3 +268,12 @@ def test_kept_batches_are_never_overwritten(tmp_path):
 def test_misuse_is_refused_with_the_remedy(build, words):
     with pytest.raises(sl.UsageError, match=words):
         build(sl.mock(0, 4))
+
+
+def test_batches_buckets_and_windows_find_a_field_by_its_name_in_the_tar():
+    (batch,) = sl.dataset([{"caml.txt": "a"}, {}]).batched(2, defaults={"camL.txt": "none"})
+    assert batch == {"caml.txt": ["a", "none"]}
+    (batch,) = sl.dataset([{"ids.npy": [1]}, {"ids.npy": [1, 2]}]).bucket(size=2, field="IDs.npy")
+    assert batch.keys() == {"ids.npy", "attention_mask"} and batch["ids.npy"].shape == (2, 2)
+    frames = sl.dataset([{"ep": 0, "caml": n} for n in range(2)]).windows({"camL": 2}, episode="EP")
+    assert [window["caml"].tolist() for window in frames] == [[0, 1], [1, 1]]

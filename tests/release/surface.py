@@ -8,6 +8,8 @@ import re
 import shardline as sl
 
 MODULES = ["stages", "image", "audio", "video", "distill", "tools", "testing", "trainers"]
+# An address, and a limit that `Limits` has gained since the release.
+UNCOMPARED = r" at 0x\w+|, zstd_window_bytes=\d+"
 
 
 def parameters(value):
@@ -17,7 +19,7 @@ def parameters(value):
     except (TypeError, ValueError):
         return None
     return [
-        [each.name, each.kind.name, *[re.sub(r" at 0x\w+", "", repr(each.default))] * (each.default is not each.empty)]
+        [each.name, each.kind.name, *[re.sub(UNCOMPARED, "", repr(each.default))] * (each.default is not each.empty)]
         for each in found
     ]
 

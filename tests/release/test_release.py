@@ -39,7 +39,7 @@ def comparable(state):
     """A state in today's format, less its checks. Notes are left out too: they depend on how far it read ahead."""
 
     state = state and State.from_json(state).unchecked().to_json()
-    return state and state | {"notes": None, "countable_parts": None}
+    return state and state | {"notes": None}
 
 
 def ran_on_in_the_release(tree, folder):
@@ -127,3 +127,17 @@ def test_the_comparison_of_signatures_can_fail():
     assert accepts_every_call([size, pad], [size])
     for now in ([size], [pad, size], [size, [*pad[:2], "True"]], [size, pad, ["new", "KEYWORD_ONLY"]]):
         assert not accepts_every_call(now, [size, pad])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_torchs_checkpoint_of_a_released_state_loads(tmp_path):
+    """It refuses a checkpoint that lacks any key of today's state."""
+    import torch.distributed.checkpoint as dcp
+
+    pipeline = sl.dataset(range(9))
+    released = {"version": 1, "epoch": 0, "seed": 0, "layout": [1, 1, 1], "rank": 0, "worker": [0, 1], "salt": 0}
+    released |= {"steps": 7, "position": 7, "countable": True, "portable": True, "history": [], "notes": []}
+    released |= {name: pipeline.state_dict()[name] for name in ("stages", "sources", "settings")}
+    dcp.save({"data": released}, checkpoint_id=tmp_path)
+    dcp.load({"data": pipeline}, checkpoint_id=tmp_path)
+    assert list(pipeline) == [7, 8]

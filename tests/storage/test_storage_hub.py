@@ -147,7 +147,7 @@ def test_states_that_cannot_be_kept(hub):
     with pytest.raises(StateError, match="seed"):
         pipeline.load_state_dict(state | {"seed": 1})
     with pytest.raises(StateError, match="damaged"):
-        pipeline.load_state_dict(state | {"commits": [[state["commits"][0][0], "../main"]]})
+        pipeline.load_state_dict(state | {"notes": [["@commits", [["branch", "../main"]]]]})
     shutil.rmtree(hub.root / old)
     with pytest.raises(ReadError, match=f"does not have commit {old}.*set_epoch"):
         pipeline.load_state_dict(state)
@@ -156,10 +156,9 @@ def test_states_that_cannot_be_kept(hub):
 
 def test_a_state_of_version_1_gains_the_commit(hub):
     state = SOURCES["indexed"]().state_dict()
-    commits = state.pop("commits")
     pipeline = SOURCES["indexed"]()
-    pipeline.load_state_dict(state | {"version": 1})
-    assert pipeline.state_dict()["commits"] == commits
+    pipeline.load_state_dict(state | {"version": 1, "notes": []})
+    assert hub.main in str(pipeline.state_dict()) and pipeline.state_dict() == state
 
 
 def test_a_named_commit_a_missing_branch_and_mirrors(hub):
