@@ -25,7 +25,6 @@ from shardline.fluent.distill import DistillMethods
 from shardline.fluent.media import MediaMethods
 from shardline.fluent.text import TextMethods
 from shardline.sources.errors import UsageError
-from shardline.sources.storage.commits import Commits
 from shardline.stages.base.arguments import check_count
 from shardline.stages.base.items import Items
 from shardline.stages.base.stage import PipelineStage
@@ -67,7 +66,7 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
         added = (stage if isinstance(stage, PipelineStage) else Compose(stage) for stage in stages)
         longer, progress = object.__new__(type(self)), self._progress
         assembly = Assembly((*progress.assembly.given, *added))
-        longer._progress = Progress(assembly, progress.name, commits=Commits(progress.commits.latest()))
+        longer._progress = Progress(assembly, progress.name, commits=progress.commits)
         longer._progress.mailbox.post_epoch(self.epoch, progress.mailbox.epoch_was_set)
         longer._progress.loaded = progress.loaded
         return longer
@@ -250,6 +249,11 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
 def assembly_of(pipeline: Pipeline) -> Assembly:
     """A pipeline's stages, for code in this package that builds on them."""
     return pipeline._progress.assembly
+
+
+def inherit_commits(combined: Pipeline, parts: Iterable[Pipeline]) -> None:
+    """Hold each branch on the Hub where one of the parts holds it."""
+    combined._progress.commits.held = {k: v for part in parts for k, v in part._progress.commits.latest().items()}
 
 
 def _addresses(items: Items) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Protocol
+from typing import Any, Protocol
 
 from shardline.sources.limits import Limits
 
@@ -13,7 +13,7 @@ class Caller(Protocol):
 
     limits: Limits
 
-    def seed_for(self, decoder: type, data: bytes) -> int:
+    def seed_for(self, decoder: Any, data: bytes) -> int:
         """The seed for one more call of such a decoder on `data`."""
 
 

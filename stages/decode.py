@@ -16,7 +16,7 @@ from shardline.sources.errors import DataError, LimitError, ShardlineWarning, Us
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.stage import SampleStage
-from shardline.stages.samples import fields_of
+from shardline.stages.samples import fields_of, own_name
 
 Choice = Decoder | Callable[[bytes], Any] | None
 
@@ -41,20 +41,24 @@ class Decode(SampleStage):
     def runs_user_code(self) -> bool:
         return any(choice is not None and not isinstance(choice, Decoder) for choice in self._chosen.values())
 
-    def _named(self, name: str) -> str | None:
-        """The name under which the user chose a decoder for this field. An exact match wins over one in other case."""
+    def _named(self, name: str, present: set[Any]) -> str | None:
+        """The name under which the user chose a decoder for this field, among those that are `present`."""
         plain = name.removesuffix(".gz")
         extension = plain.rpartition(".")[2]
-        for known in (name, plain, extension, _SPELLINGS.get(extension.lower(), extension)):
-            alike = [known] if known in self._chosen else [c for c in self._chosen if c.lower() == known.lower()]
-            if alike:
+        for known in (name, plain, extension, _SPELLINGS.get(extension)):
+            if known in self._chosen:
+                return known
+            if alike := [own for own in self._chosen if own_name(present, own) == known]:
                 return alike[0]
         return None
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         samples = [sample.copy() if type(sample) is dict else dict(fields_of(sample)) for sample in values]
-        names = sorted(name for name in set().union(*samples) if isinstance(name, str) and not name.startswith("__"))
-        chosen = {name: named for name in names if (named := self._named(name)) is not None} if self._chosen else {}
+        present = set().union(*samples)
+        names = sorted(name for name in present if isinstance(name, str) and not name.startswith("__"))
+        chosen = (
+            {name: named for name in names if (named := self._named(name, present)) is not None} if self._chosen else {}
+        )
         for name in names:
             if name not in chosen:
                 decoder = decoder_for(name, allow_pickle=self.allow_pickle)
@@ -66,7 +70,7 @@ class Decode(SampleStage):
             holders, seeds, blobs = samples, work.seeds, [sample.get(name) for sample in samples]
             if set(map(type, blobs)) != {bytes}:
                 if name in chosen:
-                    blobs = [_encoded(name, blob) for blob in blobs]
+                    blobs = [_encoded(name, blob, strict=chosen[name].lower() == name.lower()) for blob in blobs]
                     for sample, files, seed in zip(samples, blobs, seeds):
                         if isinstance(files, list):
                             sample[name] = _decode_list(name, decoder, files, seed, work)
@@ -103,15 +107,21 @@ def _is_file(value: Any) -> bool:
     return isinstance(value, Mapping) and "bytes" in value and value.keys() <= {"bytes", "path"}
 
 
-def _encoded(name: str, value: Any) -> Any:
-    """The bytes in a field for which a decoder was named, or a list of such. None, a missing value, stays."""
+def _encoded(name: str, value: Any, strict: bool) -> Any:
+    """The bytes in a field for which a decoder was chosen, a list of such, or None if it is to stay as it is.
+
+    A decoder for an extension is not `strict`: it passes over a field that is decoded already.
+    """
     if value is None or isinstance(value, bytes):
         return value
     if isinstance(value, (bytearray, memoryview)):
         return bytes(value)
     if isinstance(value, (list, tuple)):
-        return [_encoded(name, each) for each in value]
+        files = [_encoded(name, each, strict) for each in value]
+        return files if all((file is None) == (each is None) for file, each in zip(files, value)) or strict else None
     if not _is_file(value):
+        if not strict:
+            return None
         raise UsageError(
             f"decode has a decoder for {name!r}, but that field holds {type(value).__name__}, not bytes. If it is "
             "decoded already, leave it out or use map_dict. If it is a path, read the file in a map first."
@@ -120,7 +130,7 @@ def _encoded(name: str, value: Any) -> Any:
         raise DataError(
             f"its field {name!r} has no bytes, only the path {brief(value['path'])}. Read that file in a map first"
         )
-    return _encoded(name, value["bytes"])
+    return _encoded(name, value["bytes"], strict)
 
 
 def _decode_list(name: str, decoder: Decoder, files: Any, seed: Any, work: Work) -> Any:

@@ -52,8 +52,8 @@ def _in_interactive_shell() -> bool:
         return False
     try:
         command = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline").read_text(errors="replace")
-    except (KeyError, OSError):
-        return True
+    except (KeyError, OSError) as error:  # In a container the task may be out of sight. The rank then warns.
+        return isinstance(error, KeyError)
     program, *arguments = command.rstrip("\0").split("\0")
     return Path(program).name.lstrip("-") in _SHELLS and all(word.startswith("-") for word in arguments)
 

@@ -22,16 +22,17 @@ def fields_of(sample: Any) -> Mapping[str, Any]:
 
 def own_name(sample: Container[str], name: str) -> str:
     """`name` as the sample spells it. A tar's fields are in lower case, whatever its files are called."""
-    return name.lower() if name not in sample and isinstance(name, str) and name.lower() in sample else name
+    folds = name not in sample and "__key__" in sample and isinstance(name, str)
+    return name.lower() if folds and name.lower() in sample else name
 
 
 def find_field(sample: Any, alternatives: str) -> str | None:
-    """The first of the names in `"jpg;png"` that the sample has, or else the first that it has in lower case."""
+    """The first of the names in `"jpg;png"` that the sample has, or else the first that it has by `own_name`."""
     fields = fields_of(sample)
     for name in alternatives.split(";"):
         if name in fields:
             return name
-    return next((name for name in alternatives.lower().split(";") if name in fields), None)
+    return next((own for name in alternatives.split(";") if (own := own_name(fields, name)) in fields), None)
 
 
 def get_field(sample: Any, alternatives: str, defaults: Mapping[str, Any] | None = None) -> Any:

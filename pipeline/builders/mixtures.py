@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any, Literal
 
-from shardline.pipeline import Pipeline, assembly_of
+from shardline.pipeline import Pipeline, assembly_of, inherit_commits
 from shardline.sources.errors import UsageError
 from shardline.stages import Concat, Interleave, Mix, SplitByRank, SplitByWorker
 from shardline.stages.base.arguments import OnError
@@ -135,6 +135,7 @@ def _divided_alike(stage: Combination, pipelines: list[Pipeline]) -> Pipeline:
             "the same settings, or leave those out and call .split_by_rank(...) on the combination."
         )
     combined = Pipeline(stage, *given.values(), SplitByWorker(workers.pop()))
+    inherit_commits(combined, pipelines)
     if epoch := max(pipeline.epoch for pipeline in pipelines):
         combined.set_epoch(epoch)
     return combined

@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     sample = get(args.key, **options.shards(args), progress=args.progress)
+    args.field = args.field and own_name(sample, args.field)
     key, shard = sample.pop("__key__"), sample.pop("__url__")
     if args.field is not None:
-        args.field = own_name(sample, args.field)
         if args.field not in sample:
             raise DataError(f"The sample {key!r} has no field {args.field!r}. It has: {', '.join(sample)}.")
         sample = {args.field: sample[args.field]}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from shardline.pipeline import Pipeline
-from shardline.sources.errors import StateError
+from shardline.sources.errors import StateError, UsageError
 from shardline.sources.extras import require
 from shardline.stages.base.stage import walk
 from shardline.stages.batch import gives_batches
 from shardline.stages.text.fields import BOUNDS, MASK, POSITIONS, TOKENS
 from shardline.stages.text.packing import Packing
 from shardline.trainers.all_ranks import AllRanks
-from shardline.trainers.packed import transformer_in, with_boundaries, with_masked_labels
+from shardline.trainers.packed import OURS, is_transformer, transformer_in, with_boundaries, with_masked_labels
 
 if TYPE_CHECKING:
     Trainer = Any
@@ -42,6 +42,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
     """
 
     _batches: _Batches | None = None
+    _evaluated: Any = None
 
     def get_train_dataloader(self) -> Any:
         """This rank's batches."""
@@ -75,12 +76,22 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         inner = transformer_in(self.model)
         return inner is not None and BOUNDS not in inspect.signature(self.model.forward).parameters
 
-    def _is_packed(self, batch: Any, source: Any = None) -> bool:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """`Trainer`'s."""
+        named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        self._evaluated = self.eval_dataset if named is None else named
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """`Trainer`'s."""
+        self._evaluated = test_dataset
+        return super().get_test_dataloader(test_dataset)
+
+    def _is_packed(self, batch: Any, source: Any) -> bool:
         """Whether the batch holds blocks with boundaries, and no mask that the user has made for them."""
-        stages = walk(source.stages) if isinstance(source, Pipeline) else []
         return (
             isinstance(batch, Mapping)
-            and (BOUNDS in batch or any(isinstance(stage, Packing) and stage.boundaries for stage in stages))
+            and (BOUNDS in batch or _has_boundaries(source))
             and getattr(batch.get(MASK), "ndim", 2) == 2
             and "cu_seq_lens_q" not in batch
             and self._needs_boundaries()
@@ -98,15 +109,15 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         """`Trainer`'s, with packed documents kept apart."""
         if not self._is_packed(inputs, self.train_dataset):
             return super().training_step(model, inputs, *args, **kwargs)
-        with _documents_apart(model, inputs):
+        with _documents_apart(model, self.model, inputs):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s, with packed documents kept apart."""
-        if not self._is_packed(inputs):
+        if not self._is_packed(inputs, self._evaluated):
             return super().prediction_step(model, inputs, *args, **kwargs)
         inputs = with_masked_labels(inputs, model)
-        with _documents_apart(model, inputs):
+        with _documents_apart(model, self.model, inputs):
             return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -122,7 +133,7 @@ def _keeping_boundaries(collate: Any, samples: list[Any]) -> Any:
         isinstance(each, Mapping) and {BOUNDS, POSITIONS} <= each.keys() for each in samples
     ):
         tokens = batch.get(TOKENS)
-        batch = {**batch, BOUNDS: torch.from_numpy(np.concatenate([each[BOUNDS][None] for each in samples]))}
+        batch = {**batch, BOUNDS: torch.from_numpy(np.stack([each[BOUNDS] for each in samples]))}
         for name in (POSITIONS, MASK):
             if name == POSITIONS or (name not in batch and all(name in each for each in samples)):
                 column = torch.from_numpy(np.stack([each[name] for each in samples]))
@@ -131,21 +142,52 @@ def _keeping_boundaries(collate: Any, samples: list[Any]) -> Any:
     return batch
 
 
+def _has_boundaries(dataset: Any) -> bool:
+    stages = walk(dataset.stages) if isinstance(dataset, Pipeline) else []
+    return any(isinstance(stage, Packing) and stage.boundaries for stage in stages)
+
+
+def _accepted(module: Any, arguments: dict[str, Any], optional: Iterable[str]) -> dict[str, Any]:
+    """The arguments, less those of the `optional` ones that the module would refuse."""
+    known = inspect.signature(module.forward).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in known or name not in optional}
+
+
 @contextmanager
-def _documents_apart(model: Any, batch: Mapping[str, Any]) -> Iterator[None]:
-    """Change the model's arguments as it is called, so that a subclass's `compute_loss` still gets the whole batch."""
-    shape = with_boundaries(batch, model)[POSITIONS].shape  # Any trial of the model is made before the hook is set.
+def _documents_apart(model: Any, own: Any, batch: Mapping[str, Any]) -> Iterator[None]:
+    """Change the arguments as each transformers module is called, however the user's `compute_loss` gets there.
 
-    def hook(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tokens = args[0] if args else kwargs.get(TOKENS, kwargs.get("inputs_embeds"))
-        if not isinstance(tokens, torch.Tensor) or getattr(kwargs.get(MASK), "ndim", 2) != 2:
-            return None
-        if POSITIONS not in kwargs and tokens.shape[:2] == shape:
-            kwargs = {**kwargs, POSITIONS: batch[POSITIONS].to(tokens.device)}
-        return args, with_boundaries(kwargs, model)
+    `model` is the user's `own`, in the wrappers that `Trainer` has put around it.
+    """
+    positions, told = with_boundaries(batch, model)[POSITIONS], []  # Any trial is made before the hooks are set.
 
-    with model.register_forward_pre_hook(hook, with_kwargs=True):
+    def tell(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = [*args[:1], kwargs.get(TOKENS), kwargs.get("inputs_embeds")]
+        tokens = next((each for each in given if isinstance(each, torch.Tensor)), None)
+        mine = positions if kwargs.get(POSITIONS) is None else kwargs[POSITIONS]
+        if getattr(kwargs.get(MASK), "ndim", 2) == 2 and len(args) < 2:
+            if tokens is None or tokens.shape[:2] != mine.shape:
+                return None
+            changed = with_boundaries({**kwargs, POSITIONS: mine.to(tokens.device)}, model)
+            kwargs = _accepted(module, changed, changed.keys() - kwargs.keys())
+        told.append(len(args) < 2)
+        return args, kwargs
+
+    def tidy(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, _accepted(own, kwargs, (*OURS, POSITIONS))
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(tidy, with_kwargs=True))
+        for module in filter(is_transformer, model.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(tell, with_kwargs=True))
         yield
+    if not any(told):
+        raise UsageError(
+            "HFTrainer could not tell the model where the packed documents begin, so they attended to each other. "
+            f"In compute_loss, call the model with keywords, and pass {POSITIONS} cut as the tokens are."
+        )
 
 
 class _Batches:

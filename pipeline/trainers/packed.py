@@ -16,7 +16,7 @@ from shardline.stages.collate import PAD
 from shardline.stages.text.fields import BOUNDS, MASK, POSITIONS, SAMPLES, TOKENS
 
 _IGNORED = -100
-_OURS = (MASK, BOUNDS, SAMPLES, PAD, "max_seqlen")
+OURS = (MASK, BOUNDS, SAMPLES, PAD, "max_seqlen")
 # A mask of our own would take the place of the model's local attention.
 _LOCAL_ATTENTION = ("sliding_window", "local_attention", "attention_chunk_size")
 
@@ -52,6 +52,8 @@ def with_masked_labels(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     if not isinstance(labels, torch.Tensor) or labels.shape != positions.shape:
         return dict(batch)
     unwanted = (positions == 0) & _needs(model).causal
+    if isinstance(tokens := batch.get(TOKENS), torch.Tensor):  # Other labels there have been shifted by the user.
+        unwanted &= (labels == tokens.to(labels.device)).to(unwanted.device)
     if MASK in batch:
         unwanted |= batch[MASK].to(unwanted.device) == 0
     return {**batch, "labels": labels.masked_fill(unwanted.to(labels.device), _IGNORED)}
@@ -59,13 +61,18 @@ def with_masked_labels(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
 
 def with_boundaries(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """The batch without the fields that only describe the packing, and with the boundaries in the model's form."""
-    kept = {name: value for name, value in batch.items() if name not in _OURS and not name.startswith("__")}
+    kept = {name: value for name, value in batch.items() if name not in OURS and not name.startswith("__")}
     return kept | _needs(model).form(_positions(batch), transformer_in(model))
+
+
+def is_transformer(module: Any) -> bool:
+    """Whether this is a transformers model, or the trunk of one."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
 def transformer_in(model: Any) -> Any:
     """The transformers model inside any wrappers, or None."""
-    return next((m for m in model.modules() if hasattr(m, "get_input_embeddings") and hasattr(m, "config")), None)
+    return next(filter(is_transformer, model.modules()), None)
 
 
 def _positions(batch: Mapping[str, Any]) -> torch.Tensor:
@@ -114,11 +121,21 @@ def _needs(model: Any) -> _Needs:
         modes = {module: module.training for module in model.modules()}
         try:
             with torch.no_grad():
-                known[_attention(inner)] = _probe(model.eval(), inner)
+                known[_attention(inner)] = _probe_outermost(model.eval(), inner)
         finally:
             for module, training in modes.items():
                 module.training = training
     return known[_attention(inner)]
+
+
+def _probe_outermost(model: Any, inner: Any) -> _Needs:
+    """A sharded model works only through its wrapper. A wrapper of the user's may take other arguments."""
+    try:
+        return _probe(model, inner)
+    except (TypeError, LookupError, AttributeError, UsageError) as error:
+        if isinstance(error, UsageError) and not isinstance(error.__cause__, TypeError):
+            raise
+    return _probe(getattr(inner, "base_model", inner), inner)
 
 
 def _probe(model: Any, inner: Any) -> _Needs:
@@ -151,7 +168,7 @@ def _probe(model: Any, inner: Any) -> _Needs:
                 outputs(first, document, 1, **form(positions, inner))[:, 6:] for first in (before, other)
             )
         except (TypeError, ValueError, RuntimeError, IndexError) as error:  # The model does not know this form.
-            failure = error
+            failure = failure or error
             continue
         if apart(packed, repacked) <= 10 * noise + 1e-4 * leak and apart(packed, alone) <= apart(joined, alone) / 4:
             return _Needs(form, causal)

@@ -37,7 +37,7 @@ class Decoder:
     def __call__(self, data: bytes, seed: int | None = None) -> Any:
         """Decode one field yourself. In a function that a pipeline calls, the seed comes from the sample."""
         if (scope := current.scope) is not None:
-            return self.decode(data, scope.seed_for(type(self), data) if seed is None else seed, scope.limits)
+            return self.decode(data, scope.seed_for(self, data) if seed is None else seed, scope.limits)
         if seed is None and self.is_random:
             message = "Outside a pipeline, a random decoder makes the same choice at every call. Pass seed=."
             warnings.warn(message, ShardlineWarning, stacklevel=2)

@@ -13,6 +13,7 @@ from shardline.sources.media.mp3 import after_id3
 
 _FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _FLAC_BLOCKS = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << shift for shift in range(8))]
+_CONTAINERS = (b"OggS", b"RIFF", b"RIFX", b"RF64", b"BW64", b"riff", b"FORM", b"caff", b".snd", b"NIST_1A")
 _TAGS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
 # A program that writes to a pipe cannot go back to fill in a size. It declares 0, or a size past this.
 _PIPED = 0x7E000000
@@ -24,6 +25,8 @@ def parts(data: bytes) -> Iterator[bytes]:
     Raises:
         DataError: If one is cut short.
     """
+    if data.startswith(_CONTAINERS, after_id3(data)):  # Some taggers put an ID3 tag before any kind of file.
+        data = data[after_id3(data) :]
     if data.startswith(b"OggS"):
         yield from _ogg_links(data)
     elif _FLAC.match(data, after_id3(data)):
@@ -149,7 +152,7 @@ def _goes_on(data: bytes, stop: int, chunk: _Chunk) -> bool:
         return stop < len(data)
     # Stray bytes are not sound. The rest is if the file's size counts it, or if a writer declared its first block only.
     rest = len(data) - stop
-    is_owned = len(data) <= chunk.file_size or rest >= chunk.size
+    is_owned = len(data) <= chunk.file_size or rest >= 4 * chunk.size
     return rest >= 1024 and is_owned and data.count(0, stop) < rest
 
 

@@ -75,7 +75,7 @@ def build_index(
             _home(distinct[folder.parts[0]], out)
             if len(set(folder.names)) < len(folder.names):
                 raise UsageError(f"Shards in {redact(folder.url)} differ only in their query, so cannot be indexed.")
-        refuse_parts(storage, distinct, folders)
+        refuse_parts(storage, distinct, folders, options.end_marker)
         task = partial(_task, storage, options, out, checksums, overwrite)
         results: dict[str, Entry | DataError] = dict(run(task, distinct))
         for folder in folders:

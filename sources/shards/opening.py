@@ -56,7 +56,7 @@ def open_shards(
     finder = _Finder(storage, index)
     shards = finder.expand(urls)
     folders = group(shards)
-    refuse_parts(storage, shards, folders)
+    refuse_parts(storage, shards, folders, options.end_marker)
     if whole:
         finder.refuse_unfinished(folders)
     finder.warn_of_unread_parts(folders)

@@ -8,12 +8,12 @@ from shardline.sources.errors import DataError
 from shardline.sources.shards.folders import SUFFIXES, Folder
 from shardline.sources.storage import Storage, join, redact
 from shardline.sources.storage.patterns import natural
-from shardline.sources.tar.splits import PartName, continues, part_name, remedy
+from shardline.sources.tar.splits import UNNAMED, PartName, continues, part_name, remedy
 
 _PROBED = 3  # series in a folder, and files in each: whole tars with such names must not cost a request each
 
 
-def refuse_parts(storage: Storage, urls: Sequence[str], folders: list[Folder]) -> None:
+def refuse_parts(storage: Storage, urls: Sequence[str], folders: list[Folder], end_marker: bool) -> None:
     """Raise before anything is read. Skipping would lose the sample at each cut, or give half of it."""
     for folder in folders:
         odd = {name: urls[part] for part, name in zip(folder.parts, folder.names) if not name.endswith(SUFFIXES)}
@@ -26,7 +26,10 @@ def refuse_parts(storage: Storage, urls: Sequence[str], folders: list[Folder]) -
                 if (other := name.neighbour(step)) is None or not (other in odd or folder.searchable):
                     continue
                 pair = (url, odd.get(other) or join(folder.url, other))[::step]
-                if all(map(storage.seekable, pair)) and continues(storage, *pair):
+                # Whole shards are often named like data-part-0, and one that is cut is then merely damaged.
+                as_split = name.whole != UNNAMED or name.counter.isalpha()
+                needs_marker = as_split and (end_marker or len(name.counter) > 1)
+                if all(map(storage.seekable, pair)) and continues(storage, pair[0], pair[1], needs_marker):
                     raise DataError(
                         f"{redact(url)} and {other} are parts of one split tar, not shards. {remedy(url, name)}"
                     )

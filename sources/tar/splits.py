@@ -19,6 +19,7 @@ _TAR = r"\.(?:tar(?:\.(?:gz|zstd?|xz|bz2))?|tgz|tzst|txz|tbz2)"
 _WORD = r"(?:part|split|chunk)[._-]?"
 _COUNTER = r"[0-9]{1,9}|(?![gxlbs]z$|br$)[a-z]{2}|a[a-z]{2,3}"  # the lookahead leaves out compressions
 _NAME = re.compile(rf"(?P<prefix>(?P<whole>.*{_TAR})[._-]?(?:{_WORD})?|.*[._-]{_WORD}|x)(?P<counter>{_COUNTER})")
+UNNAMED = "whole.tar"
 _TAIL_BYTES = 1 << 20
 _AGAIN = re.compile(r" Copy or download the (?:shard|file) again\.|$")
 
@@ -43,7 +44,7 @@ class PartName(NamedTuple):
 def part_name(name: str) -> PartName | None:
     """The pieces of a file's name, if a part might have it. So might a whole tar."""
     match = _NAME.fullmatch(name)
-    return match and PartName(match["prefix"], match["counter"], match["whole"] or "whole.tar")
+    return match and PartName(match["prefix"], match["counter"], match["whole"] or UNNAMED)
 
 
 def remedy(url: str, name: PartName) -> str:
@@ -70,29 +71,36 @@ def explained(error: DataError, url: str) -> DataError:
     return type(error)(_AGAIN.sub(lambda _: text, str(error), count=1))
 
 
-def continues(storage: Storage, first: str, second: str) -> bool:
-    """Whether both files exist, and their edges show that they are not a tar each."""
+def continues(storage: Storage, first: str, second: str, needs_marker: bool) -> bool:
+    """Whether both files exist, and their edges show that they are not a tar each.
+
+    With `needs_marker`, it is enough that the first lacks its end marker.
+    """
     try:
         size = storage.stat(first).size
         if not size or not (after := storage.read(second, 0, BLOCK)):
             return False
+        head, tail = storage.read(first, 0, BLOCK), storage.read(first, max(size - _TAIL_BYTES, 0), size)
+        is_empty_tar = size == len(tail) and not any(tail) and not size % BLOCK and is_header(after)
+        is_whole = is_header(head) and not size % BLOCK and not any(tail[-2 * BLOCK :]) and _has_end_marker(tail)
+        if is_empty_tar or is_whole:
+            return False
         if not (after[257:262] == b"ustar" or is_header(after) or compression.detect(after) or impostor(after)):
             return True
-        head = storage.read(first, 0, BLOCK)
         if not is_header(head) and compression.detect(head):
             return False
-        if is_header(after) and size % BLOCK:
+        if is_header(after) and (size % BLOCK or (is_header(head) and not needs_marker)):
             return False
-        return not _has_end_marker(storage.read(first, max(size - _TAIL_BYTES, 0), size))
+        return _has_end_marker(tail) is False
     except (ReadError, UsageError):  # a shard's own failure is raised when it is read
         return False
 
 
-def _has_end_marker(tail: bytes) -> bool:
-    """Whether the last bytes of a file are zeros that lie beyond its last member, as far as `tail` shows."""
+def _has_end_marker(tail: bytes) -> bool | None:
+    """Whether the last bytes of a file are zeros that lie beyond its last member. None if `tail` does not show."""
     if any(tail[-BLOCK:]):
         return False
     for at in range(len(tail) - BLOCK, -1, -BLOCK):
         if is_header(block := tail[at : at + BLOCK]):
             return at + BLOCK + padded(_scan.number(block[124:136])) < len(tail)
-    return True
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from zlib import crc32
 
 import numpy as np
 
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
 from shardline.sources.scope import current
@@ -57,10 +58,17 @@ class Scope:
         """A generator, which has one seed for all its samples, has taken or given one."""
         self._turn, self._draws = self._turn + 1, None
 
-    def seed_for(self, decoder: type, data: bytes) -> int:
+    def seed_for(self, decoder: Any, data: bytes) -> int:
         """A new seed at each call on the same field. The n-th calls on the fields of one sample share theirs."""
         self._draws = self._draws or _Draws(self.item, self.grouped)
-        draw = self._turn, *self._draws.take(decoder, data)
+        draw = self._turn, *self._draws.take(type(decoder), data)
+        if self.grouped and not draw[1] and decoder.is_random:
+            message = (
+                "A random decoder was called on bytes that are no field of the batch or window in hand, and cannot "
+                "tell which sample they belong to, so all such bytes share a draw. "
+                "Call it before batching, or pass seed=."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=3)
         # A sample's first draw is the one that `decode` gives its other fields.
         return derive(self.seed, *draw) if any(draw) else self.seed
 
@@ -94,6 +102,7 @@ class _Draws:
         self._calls: Counter[Any] = Counter()
         # By a field's id: the row of its sample, from 1, and the field, which keeps the id from being reused.
         self._fields: dict[int, tuple[int, bytes]] = {}
+        self._holders: Counter[tuple[int, int]] = Counter()  # How many fields of a row hold one object.
         self._find(item, 0, grouped, depth=5)
 
     def _find(self, value: Any, row: int, grouped: bool, depth: int) -> None:
@@ -101,10 +110,13 @@ class _Draws:
         value = value.values if isinstance(value, Items) else value
         if isinstance(value, bytes):
             self._fields.setdefault(id(value), (row, value))
-        elif depth and isinstance(value, (Mapping, tuple, list)):
-            # A batch has its samples in lists. So has a packed block, whose samples are dicts.
-            rows = not row and isinstance(value, list) and (grouped or all(map(_is_sample, value)))
-            for number, inner in enumerate(value.values() if isinstance(value, Mapping) else value, 1):
+            self._holders[id(value), row] += 1
+        elif depth and isinstance(value, Mapping):
+            for name, inner in value.items():  # A packed block has its samples in a list, as a batch has.
+                self._find(inner, row, grouped or (name == "samples" and "attention_mask" in value), depth - 1)
+        elif depth and isinstance(value, (tuple, list)):
+            rows = grouped and not row and isinstance(value, list)
+            for number, inner in enumerate(value, 1):
                 self._find(inner, number if rows else row, grouped, depth - 1)
 
     def take(self, decoder: type, data: bytes) -> tuple[int, int]:
@@ -112,11 +124,7 @@ class _Draws:
         row, field = self._fields.get(id(data), (0, None))
         key = decoder, id(data) if field is data else (len(data), crc32(data))
         self._calls[key] += 1
-        return row, self._calls[key] - 1
-
-
-def _is_sample(value: Any) -> bool:
-    return isinstance(value, Mapping) and value.keys() != {"bytes", "path"}  # The Hub's form of one file.
+        return row, (self._calls[key] - 1) // max(self._holders[id(data), row], 1)
 
 
 def current_scope(asker: str = "This") -> Scope:

@@ -83,11 +83,11 @@ def test_a_random_decoder_outside_a_pipeline_asks_for_a_seed():
 
 def test_the_hubs_columns_of_files_are_decoded(tmp_path):
     file = {"bytes": jpeg(0, 60, 90), "path": "a.jpg"}
-    pq.write_table(pa.table({"Image": [file, None], "images": [[file, None], []]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"image": [file, None], "images": [[file, None], []]}), tmp_path / "a.parquet")
     full, empty = sl.parquet(tmp_path / "a.parquet").decode(image=CROP, images=CROP)
-    assert full["Image"].shape == (3, 8, 8) and full["images"][0].equal(full["Image"]) and full["images"][1] is None
-    assert (empty["Image"], empty["images"]) == (None, [])
-    assert next(iter(sl.parquet(tmp_path / "a.parquet").decode()))["Image"] == file
+    assert full["image"].shape == (3, 8, 8) and full["images"][0].equal(full["image"]) and full["images"][1] is None
+    assert (empty["image"], empty["images"]) == (None, [])
+    assert next(iter(sl.parquet(tmp_path / "a.parquet").decode()))["image"] == file
     assert next(iter(sl.mock({"a": bytearray(b"12")}, 1).decode(a=len))) == {"a": 2}
 
 
@@ -105,4 +105,23 @@ def test_a_decoder_under_the_wrong_name_is_reported():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         list(sl.dataset([{"txt": b"text alone"}, {"caml.jpeg": jpeg(0), "png": jpeg(0), "bin": b""}]).decode(jpg=CROP))
-        assert next(iter(sl.mock({"caml.jpg": jpeg(0)}, 1).decode({"camL.jpg": CROP})))["caml.jpg"].shape == (3, 8, 8)
+        assert next(iter(sl.mock({"__key__": "", "caml.jpg": jpeg(0)}, 1).decode({"camL.jpg": CROP})))[
+            "caml.jpg"
+        ].shape == (3, 8, 8)
+
+
+def test_fields_that_were_not_named_in_full_may_hold_anything():
+    sample = {"image": b"12", "source.image": "a camera", "Image": "a title", "seg.image": ["decoded"]}
+    assert list(sl.mock(sample, 1).decode(image=len)) == [sample | {"image": 2}]
+
+
+def test_a_samples_objects_and_its_fields_of_one_file_share_its_draw():
+    sample = {"image": b"image", "objects": [{"mask": b"one"}, {"mask": b"two"}]}
+    (draws,) = sl.mock(sample, 1).map(lambda s: {draw(s["image"]), *(draw(each["mask"]) for each in s["objects"])})
+    (both,) = sl.mock(sample, 1).rename(input="image", target="image").map_dict(input=draw, target=draw)
+    assert len(draws) == 1 and both["input"] == both["target"]
+
+
+def test_bytes_that_belong_to_no_sample_of_a_batch_are_reported():
+    with pytest.warns(sl.ShardlineWarning, match="cannot tell which sample"):
+        list(sl.mock({"jpg": jpeg(0)}, 2).batched(2).map(lambda batch: [CROP(data + b"\0") for data in batch["jpg"]]))

@@ -224,3 +224,12 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
     for data in (concat, hls):
         with pytest.raises(DataError):
             read(data)
+
+
+def test_a_tag_before_a_wav_and_a_trailer_after_it_are_no_sound():
+    soundfile.write(file := io.BytesIO(), np.linspace(-1, 1, 4000), 16_000, format="WAV")
+    tag, clean = b"ID3\3\0\0\0\0\x20\0" + bytes(4096), sl.audio.waveform()(file.getvalue())[0]
+    for data in (tag + file.getvalue(), file.getvalue() + b"\xff\x01" * 4500):
+        assert np.array_equal(sl.audio.waveform()(data)[0], clean)
+    with pytest.raises(sl.DataError, match="cut short"):
+        sl.audio.waveform()(tag + file.getvalue()[:-100])

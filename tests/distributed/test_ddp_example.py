@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 
 import pytest
-
-pytestmark = pytest.mark.slow
 import torch
 from launching import EVERYTHING, EXAMPLES, SIZES, check_epochs, reports, run, samples, started, torchrun
 from shardsets import make_shards
+
+pytestmark = pytest.mark.slow
 
 WATCHED = Path(__file__).with_name("ddp_watched.py")
 OPTIONS = ["data", "--classes=53", "--save-every=7"]

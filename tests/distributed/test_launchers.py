@@ -128,3 +128,8 @@ def test_the_voters_agree_on_a_new_name_among_a_dead_starts_keys():
         ]
         [rank.start() for rank in ranks], [rank.join() for rank in ranks]
     assert names == [names[0]] * 3 + [names[3]] * 3 and names[0] != names[3]
+
+
+def test_a_task_that_cannot_be_seen_keeps_its_ranks(variables):
+    variables(SHELL | {"SLURM_TASK_PID": 1 << 30})
+    assert share_and_warnings() == (100, True)

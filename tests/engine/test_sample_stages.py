@@ -271,9 +271,12 @@ def test_misuse_is_refused_with_the_remedy(build, words):
 
 
 def test_batches_buckets_and_windows_find_a_field_by_its_name_in_the_tar():
-    (batch,) = sl.dataset([{"caml.txt": "a"}, {}]).batched(2, defaults={"camL.txt": "none"})
-    assert batch == {"caml.txt": ["a", "none"]}
-    (batch,) = sl.dataset([{"ids.npy": [1]}, {"ids.npy": [1, 2]}]).bucket(size=2, field="IDs.npy")
-    assert batch.keys() == {"ids.npy", "attention_mask"} and batch["ids.npy"].shape == (2, 2)
-    frames = sl.dataset([{"ep": 0, "caml": n} for n in range(2)]).windows({"camL": 2}, episode="EP")
+    (batch,) = sl.dataset([{"__key__": "0", "caml.txt": "a"}, {"__key__": "1"}]).batched(
+        2, defaults={"camL.txt": "none"}
+    )
+    assert batch == {"__key__": ["0", "1"], "caml.txt": ["a", "none"]}
+    (batch,) = sl.dataset([{"__key__": "", "ids.npy": [1] * n} for n in (1, 2)]).bucket(size=2, field="IDs.npy")
+    assert batch.keys() == {"__key__", "ids.npy", "attention_mask"} and batch["ids.npy"].shape == (2, 2)
+    frames = sl.dataset([{"__key__": "", "ep": 0, "caml": n} for n in range(2)]).windows({"camL": 2}, episode="EP")
     assert [window["caml"].tolist() for window in frames] == [[0, 1], [1, 1]]
+    assert list(sl.mock({"t": 5}, 1).to_tuple("t", "T", defaults={"T": -1})) == [(5, -1)]  # It is from no tar.

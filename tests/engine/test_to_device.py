@@ -103,7 +103,7 @@ def test_torchvisions_types_survive_the_collate_and_decide(mode):
     (nested,) = moved({"both": {"a": pixels(2, 3, 4, 4), "b": batch["b"]}}, normalize="unit", images=["both"])
     assert (nested["both"]["a"].max(), nested["both"]["b"].max()) == (1, 255)
     with pytest.raises(sl.UsageError, match="figures for 3 channels"):
-        moved({"a": tv_tensors.Image(pixels(2, 1, 4, 4))}, normalize="imagenet")
+        moved({"a": tv_tensors.Image(pixels(2, 1, 4, 4))}, normalize="imagenet", images=["a"])
 
 
 def test_untyped_masks_are_known_by_name_or_refused_when_their_count_varies():
@@ -129,6 +129,8 @@ def test_a_batch_may_have_none_for_its_images(images):
     assert moved(*batches, normalize="clip", images=images)[2]["pixels"] == [None, None]
     with pytest.raises(sl.UsageError, match=r"no images|for uint8"):
         moved({"pixels": torch.zeros(2, 3, 2, 2), "note": None}, normalize="clip", images=images)
+    with pytest.raises(sl.UsageError, match="no images"):
+        moved({"unbatched": pixels(3, 2, 2), "note": None}, normalize="clip")
 
 
 def test_a_name_that_leads_to_no_image_is_reported():
@@ -197,3 +199,22 @@ def test_only_ordinary_tensors_use_the_side_stream(monkeypatch):
     moved((dense, dense.to_sparse(), torch.nested.nested_tensor([dense])), device="cuda")
     assert copies == [side, callers, callers] and recorded == [(id(dense), callers)]
     callers.wait_event.assert_called_once_with(side.record_event())
+
+
+def test_a_list_beside_the_images_is_left_alone_with_a_warning():
+    batch = {"image": pixels(2, 3, 4, 4), "seg": [pixels(3, 4, 4), pixels(5, 4, 4)], "map": [pixels(1, 4, 4)] * 2}
+    batch |= {"target": {"image": pixels(2, 3, 4, 4)}}
+    with pytest.warns(sl.ShardlineWarning, match=r"does not normalise batch\['seg'\]") as seen:
+        (after,) = moved(batch, normalize="unit")
+    assert [each.max() for each in (after["image"], *after["seg"], *after["map"])] == [1] + [255] * 4 and len(seen) == 1
+    assert moved(batch, normalize="unit", images=["image"])[0]["target"]["image"].max() == 255
+
+
+def test_batches_that_move_in_place_or_have_their_keys_as_attributes():
+    class InPlace(Plain):
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    kinds = [type("Attributes", (dict,), {"__getattr__": get}) for get in (dict.get, dict.__getitem__)]
+    batches = [InPlace(torch.ones(1)), *(kind(x=torch.ones(1)) for kind in kinds)]
+    assert all(after.x.is_meta and before.x.is_cpu for after, before in zip(moved(*batches, device="meta"), batches))

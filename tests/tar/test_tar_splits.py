@@ -81,3 +81,10 @@ def test_a_folder_says_that_it_leaves_out_parts(tmp_path):
     (tmp_path / "small.tar").write_bytes(pack(MEMBERS[:2]))
     with pytest.warns(sl.ShardlineWarning, match=r"big\.tar\.aa seems to be a part"):
         assert contents(tmp_path) == MEMBERS[:2]
+
+
+@pytest.mark.parametrize("shards", [(DATA, bytes(10240), DATA), (DATA[: 40 * 2048], DATA)], ids=["empty", "unmarked"])
+def test_whole_shards_named_like_parts_are_read(tmp_path, shards):
+    for number, data in enumerate(shards):
+        (tmp_path / f"data-part-{number}").write_bytes(data)
+    assert contents(sorted(tmp_path.iterdir()), end_marker=False) == MEMBERS * 2

@@ -105,3 +105,28 @@ def test_the_trainer_keeps_documents_apart_in_training_and_evaluation(wiring, tm
     assert watching.evaluate(blocks().split_by_rank(False))["eval_loss"] == pytest.approx(loss, rel=1e-5)
     check_logits(watching.logits, expected)
     assert not model._forward_pre_hooks
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, labels):
+        hidden = self.model.model(input_ids=input_ids)[0]  # The trunk, as a chunked loss calls it.
+        return {"loss": self.model.loss_function(self.model.lm_head(hidden), labels, 96)}
+
+
+def test_the_trainer_reaches_a_model_inside_the_users_own(tmp_path):
+    model, plain = model_of("llama"), blocks().map(lambda block: {k: v for k, v in block.items() if k != "cu_seqlens"})
+    arguments = trainer(model, None, tmp_path).args
+    own = sl.trainers.HFTrainer(Wrapper(model), arguments, train_dataset=blocks())
+    assert own.train().training_loss == pytest.approx(loss := alone(model)[1], rel=1e-5)
+    evaluated = sl.trainers.HFTrainer(model, arguments).evaluate(plain.split_by_rank(False))
+    assert evaluated["eval_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_labels_that_the_user_has_shifted_are_kept():
+    (batch,) = blocks().batched(8)
+    shifted = batch | {"labels": batch["labels"] + 1}
+    assert (sl.trainers.packed_inputs(shifted, model_of("llama"))["labels"] != -100).equal(batch["attention_mask"])

@@ -58,13 +58,25 @@ class Mover:
         # Where this batch has images, where it has None, and whether it has any tensor that could be an image.
         self._images, self._missing, self._could_be = list[Path](), list[Path](), False
         self._had_images: set[Path] = set()
+        # Where it has what may be images or masks, which count as images if it has no others, and its own keys.
+        self._doubtful, self._lists_hold_images, self._top = list[Path](), False, set[Any]()
         self._guesses: dict[Path, bool] = {}
         self._open: set[int] = set()  # The objects that the walk is inside, as one may refer to its parent.
 
     def send(self, batch: Any) -> Callable[[], Any]:
         """Start the move. The result gives the batch, ready for use."""
         self._images, self._missing, self._could_be, self._open = [], [], False, set()
+        self._doubtful, self._top = [], set(batch) if isinstance(batch, Mapping) else set()
         moved = self._walk(batch, ())
+        if self._doubtful and not (self._images or self._had_images or self._lists_hold_images):
+            self._lists_hold_images = True  # Nothing else in the batch could be its images.
+            return Mover.send(self, batch)
+        for path in self._doubtful if self.stage.normalize else ():
+            message = (
+                f"to_device does not normalise {_shown(path)}, which may be images or masks. "
+                "Name the images with images=, or make masks tv_tensors.Mask."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
         self._had_images.update(path[:length] for path in self._images for length in range(1, len(path) + 1))
         self._images += filter(self._stands_for_images, self._missing)
         if not self._images and (self.stage.normalize or self._names):
@@ -73,7 +85,7 @@ class Mover:
                 "(N, 3, H, W), or be named by images=, and to_device must come after batched."
             )
         for name in self._names or ():
-            if not any(_leads_through(path, name) for path in self._images):
+            if not any(self._leads_through(path, name) for path in self._images):
                 warnings.warn(f"to_device found no image under {name!r} in a batch.", ShardlineWarning, stacklevel=2)
         return lambda: moved
 
@@ -84,7 +96,7 @@ class Mover:
 
     def let_move(self, value: Any) -> Any:
         """A value that knows how to move, on the device: a sparse tensor, a `PackedSequence`, a graph."""
-        return Mover.copy(self, value) if isinstance(value, torch.Tensor) else copy.copy(value).to(self.device)
+        return Mover.copy(self, value) if isinstance(value, torch.Tensor) else _moved_copy(value, self.device)
 
     def _walk(self, value: Any, path: Path) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
@@ -103,16 +115,16 @@ class Mover:
         return moved
 
     def _container(self, value: Any, path: Path) -> Any:
-        if hasattr(value, "decode_together"):
+        if hasattr(type(value), "decode_together"):
             return self._container([value], path)[0]
-        if isinstance(value, list) and value and all(hasattr(each, "decode_together") for each in value):
+        if isinstance(value, list) and value and all(hasattr(type(each), "decode_together") for each in value):
             self._images.append(path)
             return self._finish(value[0].decode_together(value, self.device))
         if isinstance(value, Mapping):
             items = {key: self._walk(item, (*path, key)) for key, item in value.items()}
             if type(value) is dict or not isinstance(value, (dict, UserDict)):
                 return items
-            moved = copy.copy(value)
+            moved = _copied(value)
             for key, item in items.items():
                 moved[key] = item
             return moved
@@ -155,14 +167,18 @@ class Mover:
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return self.let_move(tensor)
-        self._could_be |= tensor.dim() >= 4 or (tensor.dim() == 3 and _ROW in path)
+        self._could_be |= tensor.dim() >= 4 or (tensor.dim() == 3 and (_ROW in path or tensor.dtype == torch.uint8))
         if not self._is_image(tensor, path):
             return typed_like(self.copy(tensor), [tensor])
         self._images.append(path)
         return typed_like(self._finish(self.copy(tensor)), [tensor])
 
+    def _leads_through(self, path: Path, name: str | int) -> bool:
+        """A position or key of the batch itself counts only there, and any other key at any depth."""
+        return name in (path if isinstance(name, str) and name not in self._top else path[:1])
+
     def _is_named(self, path: Path) -> bool:
-        return any(_leads_through(path, name) for name in self._names or ())
+        return any(self._leads_through(path, name) for name in self._names or ())
 
     def _stands_for_images(self, path: Path) -> bool:
         """Whether a None at `path` means that this batch has no images, as a batch of text alone may."""
@@ -176,21 +192,27 @@ class Mover:
             return False
         if self._names is not None:
             return self._is_named(path)
-        if tensor.dtype != torch.uint8 or kind:
-            return tensor.dtype == torch.uint8
-        # Outside a list, three axes are a batch of masks. In a tuple of columns, they are too.
-        listed = _ROW in path
-        if (tensor.dim() == 3 and not listed) or any(isinstance(s, str) and _MASK_NAME.search(s) for s in path):
+        # Outside a list, three axes are a batch of masks.
+        if tensor.dtype != torch.uint8 or (tensor.dim() == 3 and _ROW not in path and not kind):
             return False
-        # With one figure for all channels, grey images count too; otherwise those are masks.
+        # With one figure for all channels, batches of grey images count too; otherwise those are masks.
         channels = (3,) if self._scale is None else (1, 3) if len(self._scale) == 1 else (len(self._scale),)
-        guess = tensor.shape[-3] in channels
+        guess = tensor.shape[-3] in channels and (tensor.dim() > 3 or tensor.shape[0] > 1)
+        if kind:
+            self._doubtful += [path] * (tensor.shape[-3] not in channels)
+            return tensor.shape[-3] in channels or self._scale is None or len(self._scale) == 1
+        if name := next((step for step in path if isinstance(step, str) and _MASK_NAME.search(step)), None):
+            self._doubtful += [path] * (guess and not name.lower().endswith("masks"))
+            return False
+        # One tensor for each sample may be its instances' masks. Several for each are views.
+        if tensor.dim() == 3 and path.count(_ROW) == 1 and not self._lists_hold_images:
+            self._doubtful += [path] * guess
+            return False
         # The whole batch as a list of 4-axis tensors is a DataLoader's tuple: its columns are different fields.
         one_field = path != (_ROW,) or tensor.dim() == 3
         if one_field and self._guesses.setdefault(path, guess) != guess and (self.stage.normalize or self.stage.dtype):
-            where = "".join(f"[{'i' if step is _ROW else repr(step)}]" for step in path)
             raise UsageError(
-                f"to_device cannot tell whether batch{where} holds images: it has {tensor.shape[-3]} channels now, "
+                f"to_device cannot tell whether {_shown(path)} holds images: it has {tensor.shape[-3]} channels now, "
                 "and had another number before. Name the images with images=, or make masks tv_tensors.Mask."
             )
         return guess
@@ -210,9 +232,21 @@ class Mover:
         return images.to(self.stage.dtype or images.dtype)
 
 
-def _leads_through(path: Path, name: str | int) -> bool:
-    """A key counts at any depth, and a position only in the batch itself."""
-    return name in (path if isinstance(name, str) else path[:1])
+def _copied(mapping: Any) -> Any:
+    try:
+        return copy.copy(mapping)
+    except (KeyError, TypeError):  # A dict whose attributes are its keys answers `copy`'s questions wrongly.
+        return type(mapping)(mapping)
+
+
+def _moved_copy(value: Any, device: torch.device) -> Any:
+    """Some classes move in place, and of those some return nothing."""
+    moved = (duplicate := copy.copy(value)).to(device)
+    return duplicate if moved is None else moved
+
+
+def _shown(path: Path) -> str:
+    return "batch" + "".join(f"[{'i' if step is _ROW else repr(step)}]" for step in path)
 
 
 def _usable(stride: int, array: Any) -> bool:

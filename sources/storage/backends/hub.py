@@ -62,7 +62,7 @@ class Hub(Web):
                 if COMMIT.fullmatch(commit := json.loads(text)["sha"]):
                     return str(commit)
         except Failure as failure:
-            if failure.status not in (400, 404, 405, 501) or isinstance(failure, _Explained):
+            if failure.status not in (400, 401, 403, 404, 405, 501) or isinstance(failure, _Explained):
                 raise
         address = self._file(place._replace(path=place.path or ".gitattributes"))
         with closing(self._send("HEAD", address, self._credentials(address))) as answer:
