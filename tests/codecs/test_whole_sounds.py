@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 
+import shardline as sl
 from shardline.sources.audio import waveform
 from shardline.sources.codecs import decoder_for
 from shardline.sources.errors import DataError, LimitError
