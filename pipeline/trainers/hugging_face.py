@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
 
     _batches: _Batches | None = None
     _evaluated: Any = None
+    _tried = False
 
     def get_train_dataloader(self) -> Any:
         """This rank's batches."""
@@ -79,23 +80,35 @@ class HFTrainer(Trainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """`Trainer`'s."""
         named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        self._evaluated = self.eval_dataset if named is None else named
+        self._evaluated = _unbatched(self.eval_dataset if named is None else named)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """`Trainer`'s."""
-        self._evaluated = test_dataset
+        self._evaluated = _unbatched(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def _is_packed(self, batch: Any, source: Any) -> bool:
         """Whether the batch holds blocks with boundaries, and no mask that the user has made for them."""
         return (
             isinstance(batch, Mapping)
-            and (BOUNDS in batch or _has_boundaries(source))
+            and (BOUNDS in batch or _has_boundaries(source) or self._restarts(batch, source))
             and getattr(batch.get(MASK), "ndim", 2) == 2
             and "cu_seq_lens_q" not in batch
             and self._needs_boundaries()
         )
+
+    def _restarts(self, batch: Mapping[str, Any], source: Any) -> bool:
+        """Whether the position ids begin again within a row's text, as in blocks that were packed ahead of time."""
+        positions, mask = batch.get(POSITIONS), batch.get(MASK)
+        if not isinstance(source, Pipeline) or getattr(positions, "ndim", 0) != 2 or not self._needs_boundaries():
+            return False
+        if not self._tried:  # All ranks must try a sharded model together, whatever their first batch holds.
+            self._tried = True
+            with suppress(UsageError):
+                with_boundaries(batch, self.model_wrapped)
+        real = torch.ones_like(batch[POSITIONS]) if mask is None or mask.ndim != 2 else mask
+        return bool(((batch[POSITIONS][:, 1:] == 0) & (real[:, 1:] != 0) & (real[:, :-1] != 0)).any())
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         """Labels are masked here, before `Trainer` counts them to scale the loss."""
@@ -129,17 +142,24 @@ class HFTrainer(Trainer):  # type: ignore[misc]
 def _keeping_boundaries(collate: Any, samples: list[Any]) -> Any:
     """Collate, and put back what `Trainer` or the collator has dropped or rewritten of the blocks' boundaries."""
     batch = collate(samples)
-    if isinstance(batch, Mapping) and all(
-        isinstance(each, Mapping) and {BOUNDS, POSITIONS} <= each.keys() for each in samples
-    ):
-        tokens = batch.get(TOKENS)
-        batch = {**batch, BOUNDS: torch.from_numpy(np.stack([each[BOUNDS] for each in samples]))}
-        for name in (POSITIONS, MASK):
-            if name == POSITIONS or (name not in batch and all(name in each for each in samples)):
-                column = torch.from_numpy(np.stack([each[name] for each in samples]))
-                if isinstance(tokens, torch.Tensor) and tokens.numel() == column.numel():
-                    batch[name] = column.reshape(tokens.shape)
+    if not isinstance(batch, Mapping) or not all(isinstance(each, Mapping) and BOUNDS in each for each in samples):
+        return batch
+    batch, tokens = {**batch, BOUNDS: _column(samples, BOUNDS)}, batch.get(TOKENS)
+    for name in (POSITIONS, *[MASK] * (MASK not in batch)):
+        if all(name in each for each in samples) and isinstance(tokens, torch.Tensor):
+            column = _column(samples, name)
+            batch |= {name: column.reshape(tokens.shape)} if tokens.numel() == column.numel() else {}
     return batch
+
+
+def _column(samples: list[Any], name: str) -> torch.Tensor:
+    return torch.from_numpy(np.stack([each[name] for each in samples]))
+
+
+def _unbatched(dataset: Any) -> Any:
+    if isinstance(dataset, Pipeline) and gives_batches(dataset.stages):
+        raise UsageError("Trainer batches what it evaluates, so give it the pipeline without batched() or bucket().")
+    return dataset
 
 
 def _has_boundaries(dataset: Any) -> bool:

@@ -36,7 +36,7 @@ def packed_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """The arguments with which a transformers model gives each packed document the logits that it has alone.
 
     Call `model(**packed_inputs(batch, model))` on a batch from `pack(boundaries=True)`. "labels", if the batch has
-    them, become -100 on padding, and for a causal model at each document's first token. `HFTrainer` does all this.
+    them, become -100 on padding and "__pad__" rows, and for a causal model at each document's first token. `HFTrainer` does all this.
 
     The first call runs the model on a few tokens, to learn how it takes boundaries, so every rank must make it.
 
@@ -54,6 +54,8 @@ def with_masked_labels(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     unwanted = (positions == 0) & _needs(model).causal
     if isinstance(tokens := batch.get(TOKENS), torch.Tensor):  # Other labels there have been shifted by the user.
         unwanted &= (labels == tokens.to(labels.device)).to(unwanted.device)
+    if PAD in batch:  # Blocks that are repeated to fill a batch or a step.
+        unwanted |= torch.as_tensor(batch[PAD], device=unwanted.device).reshape(-1, 1)
     if MASK in batch:
         unwanted |= batch[MASK].to(unwanted.device) == 0
     return {**batch, "labels": labels.masked_fill(unwanted.to(labels.device), _IGNORED)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Decoder:
 
     def __call__(self, data: bytes, seed: int | None = None) -> Any:
         """Decode one field yourself. In a function that a pipeline calls, the seed comes from the sample."""
+        if isinstance(data, Mapping):  # The Hub's form of a file.
+            data = data["bytes"]
         if (scope := current.scope) is not None:
             return self.decode(data, scope.seed_for(self, data) if seed is None else seed, scope.limits)
         if seed is None and self.is_random:

@@ -86,6 +86,7 @@ def test_the_hubs_columns_of_files_are_decoded(tmp_path):
     pq.write_table(pa.table({"image": [file, None], "images": [[file, None], []]}), tmp_path / "a.parquet")
     full, empty = sl.parquet(tmp_path / "a.parquet").decode(image=CROP, images=CROP)
     assert full["image"].shape == (3, 8, 8) and full["images"][0].equal(full["image"]) and full["images"][1] is None
+    assert CROP(file, seed=1).equal(CROP(file["bytes"], seed=1))
     assert (empty["image"], empty["images"]) == (None, [])
     assert next(iter(sl.parquet(tmp_path / "a.parquet").decode()))["image"] == file
     assert next(iter(sl.mock({"a": bytearray(b"12")}, 1).decode(a=len))) == {"a": 2}

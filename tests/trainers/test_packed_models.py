@@ -130,3 +130,12 @@ def test_labels_that_the_user_has_shifted_are_kept():
     (batch,) = blocks().batched(8)
     shifted = batch | {"labels": batch["labels"] + 1}
     assert (sl.trainers.packed_inputs(shifted, model_of("llama"))["labels"] != -100).equal(batch["attention_mask"])
+
+
+@pytest.mark.parametrize("wiring", ["packed ahead of time", "padded batches"])
+def test_the_loss_is_that_of_each_document_once(wiring, tmp_path):
+    stored = sl.dataset([{k: v for k, v in block.items() if k not in ("cu_seqlens", "samples")} for block in blocks()])
+    model, data = model_of("llama"), blocks().batched(8, pad=True) if wiring == "padded batches" else stored
+    assert trainer(model, data, tmp_path).train().training_loss == pytest.approx(alone(model)[1], rel=1e-5)
+    with pytest.raises(sl.UsageError, match="without batched"):
+        trainer(model, None, tmp_path).evaluate(blocks().batched(2))
