@@ -15,6 +15,7 @@ from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import DataError, LimitError, ShardlineWarning, UsageError, cause_of, is_fatal
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
+from shardline.stages.base.randomness import next_field
 from shardline.stages.base.stage import SampleStage
 from shardline.stages.samples import fields_of, own_name
 
@@ -48,7 +49,7 @@ class Decode(SampleStage):
         for known in (name, plain, extension, _SPELLINGS.get(extension)):
             if known in self._chosen:
                 return known
-            if alike := [own for own in self._chosen if own_name(present, own) == known]:
+            if alike := [own for own in self._chosen if own_name({*present, known}, own) == known]:
                 return alike[0]
         return None
 
@@ -67,6 +68,7 @@ class Decode(SampleStage):
                 decoder = None if (choice := self._chosen[chosen[name]]) is None else as_decoder(name, choice)
             if decoder is None:
                 continue
+            next_field()
             holders, seeds, blobs = samples, work.seeds, [sample.get(name) for sample in samples]
             if set(map(type, blobs)) != {bytes}:
                 if name in chosen:

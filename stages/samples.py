@@ -10,6 +10,7 @@ from typing import Any
 from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
+from shardline.stages.base.randomness import next_field
 from shardline.stages.base.stage import PipelineStage, SampleStage
 
 
@@ -101,6 +102,7 @@ class MapDict(SampleStage):
     def apply(self, value: Any) -> Any:
         sample = dict(fields_of(value))
         for names, function in self.functions.items():
+            next_field()
             sample[find_field(sample, names) or names] = function(get_field(sample, names))
         return sample
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from shardline.pipeline import Pipeline
-from shardline.sources.errors import StateError, UsageError
+from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.sources.extras import require
 from shardline.stages.base.stage import walk
 from shardline.stages.batch import gives_batches
@@ -43,7 +44,6 @@ class HFTrainer(Trainer):  # type: ignore[misc]
 
     _batches: _Batches | None = None
     _evaluated: Any = None
-    _tried = False
 
     def get_train_dataloader(self) -> Any:
         """This rank's batches."""
@@ -80,35 +80,23 @@ class HFTrainer(Trainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """`Trainer`'s."""
         named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        self._evaluated = _unbatched(self.eval_dataset if named is None else named)
+        self._evaluated = _unbatched(self.eval_dataset if named is None else named, self.data_collator)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """`Trainer`'s."""
-        self._evaluated = _unbatched(test_dataset)
+        self._evaluated = _unbatched(test_dataset, self.data_collator)
         return super().get_test_dataloader(test_dataset)
 
     def _is_packed(self, batch: Any, source: Any) -> bool:
         """Whether the batch holds blocks with boundaries, and no mask that the user has made for them."""
         return (
             isinstance(batch, Mapping)
-            and (BOUNDS in batch or _has_boundaries(source) or self._restarts(batch, source))
             and getattr(batch.get(MASK), "ndim", 2) == 2
             and "cu_seq_lens_q" not in batch
             and self._needs_boundaries()
+            and (BOUNDS in batch or _has_boundaries(source) or _warn_of_restarts(batch, source))
         )
-
-    def _restarts(self, batch: Mapping[str, Any], source: Any) -> bool:
-        """Whether the position ids begin again within a row's text, as in blocks that were packed ahead of time."""
-        positions, mask = batch.get(POSITIONS), batch.get(MASK)
-        if not isinstance(source, Pipeline) or getattr(positions, "ndim", 0) != 2 or not self._needs_boundaries():
-            return False
-        if not self._tried:  # All ranks must try a sharded model together, whatever their first batch holds.
-            self._tried = True
-            with suppress(UsageError):
-                with_boundaries(batch, self.model_wrapped)
-        real = torch.ones_like(batch[POSITIONS]) if mask is None or mask.ndim != 2 else mask
-        return bool(((batch[POSITIONS][:, 1:] == 0) & (real[:, 1:] != 0) & (real[:, :-1] != 0)).any())
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         """Labels are masked here, before `Trainer` counts them to scale the loss."""
@@ -156,8 +144,24 @@ def _column(samples: list[Any], name: str) -> torch.Tensor:
     return torch.from_numpy(np.stack([each[name] for each in samples]))
 
 
-def _unbatched(dataset: Any) -> Any:
-    if isinstance(dataset, Pipeline) and gives_batches(dataset.stages):
+def _warn_of_restarts(batch: Mapping[str, Any], source: Any) -> bool:
+    """Position ids that begin again within a row may be those of stored blocks, or the user's own device."""
+    positions, mask = batch.get(POSITIONS), batch.get(MASK)
+    if isinstance(source, Pipeline) and isinstance(positions, torch.Tensor) and positions.dim() == 2:
+        real = mask != 0 if isinstance(mask, torch.Tensor) and mask.shape == positions.shape else positions >= 0
+        if ((positions[:, 1:] == 0) & real[:, 1:] & real[:, :-1]).any():
+            message = (
+                f"{POSITIONS} begin again within a row, but the batch has no {BOUNDS}, so the parts attend to each "
+                f"other. If these are packed blocks, keep that field too, under the name {BOUNDS!r}."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=1)
+    return False
+
+
+def _unbatched(dataset: Any, collator: Any) -> Any:
+    """A collator of the user's may well take batches."""
+    stacks = getattr(collator, "__module__", "").startswith("transformers.")
+    if stacks and isinstance(dataset, Pipeline) and gives_batches(dataset.stages):
         raise UsageError("Trainer batches what it evaluates, so give it the pipeline without batched() or bucket().")
     return dataset
 
@@ -181,7 +185,16 @@ def _documents_apart(model: Any, own: Any, batch: Mapping[str, Any]) -> Iterator
 
     `model` is the user's `own`, in the wrappers that `Trainer` has put around it.
     """
-    positions, told = with_boundaries(batch, model)[POSITIONS], []  # Any trial is made before the hooks are set.
+    positions, told = with_boundaries(batch, model)[POSITIONS], []
+    # Each module's whole model, such as a student or its teacher. They are tried before the hooks are set.
+    wholes, refusals = dict[Any, Any](), dict[Any, Exception]()
+    for outer in (module for module in model.modules() if is_transformer(module) and module not in wholes):
+        whole = outer if wholes else model
+        wholes |= dict.fromkeys(filter(is_transformer, outer.modules()), whole)
+        try:
+            with_boundaries(batch, whole)
+        except Exception as error:  # It may never be given the blocks.
+            refusals[whole] = error
 
     def tell(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [*args[:1], kwargs.get(TOKENS), kwargs.get("inputs_embeds")]
@@ -190,7 +203,9 @@ def _documents_apart(model: Any, own: Any, batch: Mapping[str, Any]) -> Iterator
         if getattr(kwargs.get(MASK), "ndim", 2) == 2 and len(args) < 2:
             if tokens is None or tokens.shape[:2] != mine.shape:
                 return None
-            changed = with_boundaries({**kwargs, POSITIONS: mine.to(tokens.device)}, model)
+            if wholes[module] in refusals:
+                raise refusals[wholes[module]]
+            changed = with_boundaries({**kwargs, POSITIONS: mine.to(tokens.device)}, wholes[module])
             kwargs = _accepted(module, changed, changed.keys() - kwargs.keys())
         told.append(len(args) < 2)
         return args, kwargs
@@ -200,7 +215,7 @@ def _documents_apart(model: Any, own: Any, batch: Mapping[str, Any]) -> Iterator
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(tidy, with_kwargs=True))
-        for module in filter(is_transformer, model.modules()):
+        for module in wholes:
             hooks.enter_context(module.register_forward_pre_hook(tell, with_kwargs=True))
         yield
     if not any(told):

@@ -36,7 +36,8 @@ def packed_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """The arguments with which a transformers model gives each packed document the logits that it has alone.
 
     Call `model(**packed_inputs(batch, model))` on a batch from `pack(boundaries=True)`. "labels", if the batch has
-    them, become -100 on padding and "__pad__" rows, and for a causal model at each document's first token. `HFTrainer` does all this.
+    them, become -100 on padding, in the rows that "__pad__" marks, and for a causal model at each document's first
+    token. `HFTrainer` does all this.
 
     The first call runs the model on a few tokens, to learn how it takes boundaries, so every rank must make it.
 
@@ -52,8 +53,10 @@ def with_masked_labels(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
     if not isinstance(labels, torch.Tensor) or labels.shape != positions.shape:
         return dict(batch)
     unwanted = (positions == 0) & _needs(model).causal
-    if isinstance(tokens := batch.get(TOKENS), torch.Tensor):  # Other labels there have been shifted by the user.
-        unwanted &= (labels == tokens.to(labels.device)).to(unwanted.device)
+    if isinstance(tokens := batch.get(TOKENS), torch.Tensor) and tokens.shape == labels.shape:
+        tokens = tokens.to(labels.device)
+        if (labels[:, :-1] == tokens[:, 1:]).sum() > (labels == tokens).sum():  # The user has shifted them.
+            unwanted = torch.zeros_like(unwanted)
     if PAD in batch:  # Blocks that are repeated to fill a batch or a step.
         unwanted |= torch.as_tensor(batch[PAD], device=unwanted.device).reshape(-1, 1)
     if MASK in batch:

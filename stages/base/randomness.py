@@ -62,6 +62,12 @@ class Scope:
         """A new seed at each call on the same field. The n-th calls on the fields of one sample share theirs."""
         self._draws = self._draws or _Draws(self.item, self.grouped)
         draw = self._turn, *self._draws.take(type(decoder), data)
+        if draw[2] and self._draws.holders[id(data), draw[1]] > 1 and decoder.is_random:
+            message = (
+                "A random decoder was called again on bytes that two fields of the sample hold, and made a new draw. "
+                "If those fields are to share one, use map_dict or decode."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=3)
         if self.grouped and not draw[1] and decoder.is_random:
             message = (
                 "A random decoder was called on bytes that are no field of the batch or window in hand, and cannot "
@@ -102,15 +108,17 @@ class _Draws:
         self._calls: Counter[Any] = Counter()
         # By a field's id: the row of its sample, from 1, and the field, which keeps the id from being reused.
         self._fields: dict[int, tuple[int, bytes]] = {}
-        self._holders: Counter[tuple[int, int]] = Counter()  # How many fields of a row hold one object.
-        self._find(item, 0, grouped, depth=5)
+        self.holders: Counter[tuple[int, int]] = Counter()  # How many fields of a row hold one object.
+        self._find(
+            item, 0, grouped or (isinstance(item, list) and all(isinstance(each, Mapping) for each in item)), depth=5
+        )
 
     def _find(self, value: Any, row: int, grouped: bool, depth: int) -> None:
         value = value.members if isinstance(value, Group) else value
         value = value.values if isinstance(value, Items) else value
         if isinstance(value, bytes):
             self._fields.setdefault(id(value), (row, value))
-            self._holders[id(value), row] += 1
+            self.holders[id(value), row] += 1
         elif depth and isinstance(value, Mapping):
             for name, inner in value.items():  # A packed block has its samples in a list, as a batch has.
                 self._find(inner, row, grouped or (name == "samples" and "attention_mask" in value), depth - 1)
@@ -124,7 +132,13 @@ class _Draws:
         row, field = self._fields.get(id(data), (0, None))
         key = decoder, id(data) if field is data else (len(data), crc32(data))
         self._calls[key] += 1
-        return row, (self._calls[key] - 1) // max(self._holders[id(data), row], 1)
+        return row, self._calls[key] - 1
+
+
+def next_field() -> None:
+    """A stage turns to another field of the sample, whose decoders count their calls from the start."""
+    if isinstance(current.scope, Scope):
+        current.scope._draws = None
 
 
 def current_scope(asker: str = "This") -> Scope:

@@ -126,3 +126,9 @@ def test_a_samples_objects_and_its_fields_of_one_file_share_its_draw():
 def test_bytes_that_belong_to_no_sample_of_a_batch_are_reported():
     with pytest.warns(sl.ShardlineWarning, match="cannot tell which sample"):
         list(sl.mock({"jpg": jpeg(0)}, 2).batched(2).map(lambda batch: [CROP(data + b"\0") for data in batch["jpg"]]))
+
+
+def test_a_kept_copy_and_a_list_of_the_users_own_do_not_make_draws_equal():
+    ((first, second),) = sl.mock(dict.fromkeys("ab", b"one"), 1).map(lambda s: (draw(s["a"]), draw(s["a"])))
+    (rows,) = SAMPLES.compose(lambda samples: [list(samples)]).map(lambda samples: set(map(pair, samples)))
+    assert first != second and len(rows) == 6

@@ -111,7 +111,9 @@ def test_untyped_masks_are_known_by_name_or_refused_when_their_count_varies():
     assert [value.max() for value in batch.values()] == [1, 255, 255]
     (columns,) = moved([pixels(3, 3, 4, 4), pixels(3, 4, 4)], normalize="unit")
     assert [column.max() for column in columns] == [1, 255]
-    with pytest.raises(sl.UsageError, match=r"cannot tell whether batch\[1\]\[i\] holds images"):
+    with pytest.raises(sl.UsageError, match=r"cannot tell whether batch\[1\] holds images"):
+        moved(*[(pixels(2, 3, 4, 4), pixels(2, count, 4, 4)) for count in (3, 5)], normalize="imagenet")
+    with pytest.raises(sl.UsageError, match="named by images="), pytest.warns(sl.ShardlineWarning):
         moved(([pixels(3, 4, 4)] * 2, [pixels(3, 4, 4), pixels(5, 4, 4)]), normalize="imagenet")
 
 

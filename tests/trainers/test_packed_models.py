@@ -128,14 +128,28 @@ def test_the_trainer_reaches_a_model_inside_the_users_own(tmp_path):
 
 def test_labels_that_the_user_has_shifted_are_kept():
     (batch,) = blocks().batched(8)
-    shifted = batch | {"labels": batch["labels"] + 1}
+    shifted = batch | {"labels": batch["labels"].roll(-1, 1)}
     assert (sl.trainers.packed_inputs(shifted, model_of("llama"))["labels"] != -100).equal(batch["attention_mask"])
 
 
 @pytest.mark.parametrize("wiring", ["packed ahead of time", "padded batches"])
 def test_the_loss_is_that_of_each_document_once(wiring, tmp_path):
-    stored = sl.dataset([{k: v for k, v in block.items() if k not in ("cu_seqlens", "samples")} for block in blocks()])
+    stored = sl.dataset([{k: v for k, v in block.items() if k != "samples"} for block in blocks()])
+    with pytest.warns(sl.ShardlineWarning, match="keep that field too"):
+        trainer(model_of("llama"), stored.rename(bounds="cu_seqlens"), tmp_path).train()
     model, data = model_of("llama"), blocks().batched(8, pad=True) if wiring == "padded batches" else stored
     assert trainer(model, data, tmp_path).train().training_loss == pytest.approx(alone(model)[1], rel=1e-5)
     with pytest.raises(sl.UsageError, match="without batched"):
         trainer(model, None, tmp_path).evaluate(blocks().batched(2))
+
+
+def test_a_teacher_beside_the_model_is_tried_too(tmp_path):
+    class Distilled(Wrapper):
+        def forward(self, input_ids, labels):
+            self.teacher(input_ids=input_ids)
+            return super().forward(input_ids, labels)
+
+    both = Distilled(model_of("llama"))
+    both.teacher = model_of("bloom", "eager")
+    with pytest.raises(sl.UsageError, match="BloomForCausalLM cannot keep"):
+        sl.trainers.HFTrainer(both, trainer(both, None, tmp_path).args, train_dataset=blocks()).train()

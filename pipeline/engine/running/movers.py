@@ -59,7 +59,8 @@ class Mover:
         self._images, self._missing, self._could_be = list[Path](), list[Path](), False
         self._had_images: set[Path] = set()
         # Where it has what may be images or masks, which count as images if it has no others, and its own keys.
-        self._doubtful, self._lists_hold_images, self._top = list[Path](), False, set[Any]()
+        self._doubtful, self._top = list[Path](), set[Any]()
+        self._listed: Path = ()  # The list that was found to hold the images.
         self._guesses: dict[Path, bool] = {}
         self._open: set[int] = set()  # The objects that the walk is inside, as one may refer to its parent.
 
@@ -68,8 +69,9 @@ class Mover:
         self._images, self._missing, self._could_be, self._open = [], [], False, set()
         self._doubtful, self._top = [], set(batch) if isinstance(batch, Mapping) else set()
         moved = self._walk(batch, ())
-        if self._doubtful and not (self._images or self._had_images or self._lists_hold_images):
-            self._lists_hold_images = True  # Nothing else in the batch could be its images.
+        named_none = any(_ROW not in path for path in self._missing)
+        if len(set(self._doubtful)) == 1 and not (self._images or named_none or self._had_images or self._listed):
+            self._listed = self._doubtful[0]  # Nothing else in the batch could be its images.
             return Mover.send(self, batch)
         for path in self._doubtful if self.stage.normalize else ():
             message = (
@@ -205,7 +207,7 @@ class Mover:
             self._doubtful += [path] * (guess and not name.lower().endswith("masks"))
             return False
         # One tensor for each sample may be its instances' masks. Several for each are views.
-        if tensor.dim() == 3 and path.count(_ROW) == 1 and not self._lists_hold_images:
+        if tensor.dim() == 3 and path.count(_ROW) == 1 and path != self._listed:
             self._doubtful += [path] * guess
             return False
         # The whole batch as a list of 4-axis tensors is a DataLoader's tuple: its columns are different fields.
