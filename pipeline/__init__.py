@@ -29,6 +29,7 @@ _HOMES = {
     "mix": "builders.mixtures:mix",
     "interleave": "builders.mixtures:interleave",
     "concat": "builders.mixtures:concat",
+    "merge_states": "engine.merging:merge_states",
     "from_config": "config:from_config",
     "distill": "distill",
     "testing": "testing",

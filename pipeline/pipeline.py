@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from shardline.adapters import hooks
 from shardline.engine import pickling
+from shardline.engine.accounting import Consumed, report
 from shardline.engine.consensus import identity
 from shardline.engine.planning.assembly import Assembly
 from shardline.engine.planning.explain import explain
@@ -136,11 +137,27 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from a saved state. Raises `StateError`, with what differs, if it cannot.
 
-        With `strict=False`, what the pass reads again is not compared with what it was. If a filter, a tokenizer or a
-        generator has changed, samples that were then in a window may be lost or repeated.
+        With `strict=False`, the data may have changed: a mixture of a dict may have gained or lost sources, a source
+        may have further files after its old ones, and a subset may drop more keys. A warning says what has changed.
+        If the data is the same, what the pass reads again is not compared with what it was, so if a filter, a
+        tokenizer or a generator has changed, samples that were then in a window may be lost or repeated.
         """
-        saved = State.from_json(state_dict)
-        hooks.load(self._progress, saved if strict else saved.unchecked())
+        hooks.load(self._progress, State.from_json(state_dict), strict)
+
+    def consumed(self, state_dict: Mapping[str, Any] | None = None) -> dict[str, Consumed]:
+        """The `samples`, `tokens` and `passes` that this rank has consumed of each source, in all epochs and resumes.
+
+        With a merged state, or that of `AllRanks`, they are those of all ranks. A source goes by its names in the mixtures around it,
+        joined by slashes. Tokens are counted by `pack` and `bucket`.
+
+        >>> both = sl.mix({"a": sl.mock([1, 2, 3], 4), "b": sl.mock([4], 8)}).pack(10)
+        >>> blocks = list(both)
+        >>> both.consumed()["a"]
+        Consumed(samples=4, tokens=12, passes=1.0)
+        """
+        state: Any = self.state_dict() if state_dict is None else state_dict
+        saved = State.from_json(state["ranks"][0] if "ranks" in state else state)
+        return report(saved.consumed, self._progress.driver.names.values())
 
     def skip(self, steps: int) -> None:
         """Make the next pass start `steps` later than it would, without reading or decoding them."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers
@@ -63,6 +65,8 @@ class Catalog:
         counts: Samples in each part, if known.
         block: If any run of rows can be read cheaply, the samples in a block that is worth one read.
         nbytes: The size of the files that hold the data, if known.
+        sizes: Without counts: each part's bytes, where that is cheap to know. Orders rest on it.
+        urls: The files, with their credentials, if the data is files.
         resumable: False if the data cannot be read a second time.
         sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
     """
@@ -71,6 +75,8 @@ class Catalog:
     counts: Numbers | None = None
     block: int | None = None
     nbytes: int | None = None
+    sizes: Any = None
+    urls: Sequence[str] = ()
     resumable: bool = True
     sharing_remedy: str = "index the shards (shardline index URLS)"
 
@@ -78,6 +84,18 @@ class Catalog:
     def known(self) -> Known:
         """How much the planner knows. It changes the order, so a checkpoint records it."""
         return "nothing" if self.counts is None else "counts" if self.block is None else "offsets"
+
+    @cached_property
+    def bounds(self) -> Numbers:
+        """With counts: part p holds the samples numbered from `bounds[p]` up to `bounds[p + 1]`."""
+        return np.concatenate([[0], np.cumsum(np.asarray(self.counts))]).astype(np.int64)
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
+        """Without counts: each part's share of the data, by its size where that is known."""
+        sizes = np.ones(len(self.names)) if self.sizes is None else np.maximum(np.asarray(self.sizes, float), 1)
+        shares: NDArray[np.float64] = sizes / max(sizes.sum(), 1)
+        return shares
 
     def describe(self) -> dict[str, Any]:
         """A few small JSON facts that tell this data from other data, wherever it is stored."""
@@ -90,6 +108,10 @@ class Catalog:
     def scan(self, part: int, cursor: int) -> Reading:
         """Give the part's samples from `cursor` on: 0, or one that an earlier scan gave."""
         raise NotImplementedError
+
+    def progress(self, part: int, cursor: int) -> float:
+        """About how much of the part lies before a cursor, from 0 to 1."""
+        return 0.5 if cursor else 0.0
 
     def expect(self, part: int, rows: Numbers) -> None:
         """Hear, well ahead, of a `read` to come. Must not block."""

@@ -1,6 +1,6 @@
 """Every stage. A stage is a description, which `shardline.engine` runs. Its fluent method on `Pipeline` explains it."""
 
-from shardline.stages.base.source import ResampleShards, ShuffleShards, SplitByWorker
+from shardline.stages.base.source import RepeatSamples, ResampleShards, ShuffleShards, SplitByWorker
 from shardline.stages.base.stage import PipelineStage, SampleStage, WindowStage
 from shardline.stages.batch import Batch, Unbatch
 from shardline.stages.buckets import BatchBy, Bucket
@@ -46,6 +46,7 @@ __all__ = [
     "RecordTeacher",
     "Rename",
     "Repeat",
+    "RepeatSamples",
     "ReplayTeacher",
     "ResampleShards",
     "SampleStage",

@@ -16,7 +16,8 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import permutation
 from shardline.stages.base.arguments import brief, check_count, check_function
 from shardline.stages.base.buffers import BatchBuffers, Work
-from shardline.stages.base.items import HOLE, Items, describe
+from shardline.stages.base.credits import with_tokens
+from shardline.stages.base.items import HOLE, Items, as_list, describe
 from shardline.stages.base.stage import Part, PipelineStage, WindowStage
 from shardline.stages.batch import Collate, Collating
 from shardline.stages.decode import Decode
@@ -50,6 +51,10 @@ class Sorting(Collating, WindowStage):
         """The batches of one window."""
         raise NotImplementedError
 
+    def credited(self, members: Items) -> Items:
+        """The members of a batch, with their tokens in their credits if they have any."""
+        return members
+
     def arrange(self, window: Items, seed: int) -> Items:
         alike: Alike = {}
         for number, keyed in enumerate(window.values):
@@ -57,7 +62,7 @@ class Sorting(Collating, WindowStage):
                 alike.setdefault(keyed[0], []).append(number)
         batches, groups = self.divide(alike), []
         for form, numbers in map(batches.__getitem__, permutation(len(batches), seed).tolist()):
-            members = window.pick(np.array(numbers))
+            members = self.credited(window.pick(np.array(numbers)))
             groups.append(members.holding([(form, sample) for _, sample in members.values]))
         return Items.grouping(groups)
 
@@ -241,6 +246,11 @@ class Bucket(Sorting):
             batches.append((width, [number for _, number in widest_first[start : start + self._rows(width)]]))
             start += self._rows(width)
         return batches
+
+    def credited(self, members: Items) -> Items:
+        samples = [as_sample(sample, self.field) for _, sample in members.values]
+        lengths = [len(sample[name_in(sample, self.field)]) for sample in samples]
+        return members.crediting(list(map(with_tokens, as_list(members.credits), lengths)))
 
     def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
         widest, samples = members.values[0][0], [dict(as_sample(sample, self.field)) for _, sample in members.values]

@@ -127,6 +127,13 @@ def marked_as_padding(item: Any, mark: Any, masked: bool = False) -> Any:
     return marked(item, mark, PAD)
 
 
+def all_padding(batch: Any) -> Any:
+    """A batch that has a mask of padding, with every row marked."""
+    if isinstance(batch, Mapping):
+        return {**batch, PAD: _either(batch[PAD], True)}
+    return (*batch[:-1], _either(batch[-1], True))
+
+
 def _either(mask: Any, mark: Any) -> Any:
     if isinstance(mask, Mapping):
         return {name: _either(each, mark) for name, each in mask.items()}

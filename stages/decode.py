@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.codecs import as_decoder, decoder_for
-from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.decoder import Decoder, Failed
 from shardline.sources.errors import DataError, LimitError, ShardlineWarning, UsageError, cause_of, is_fatal
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.randomness import next_field
-from shardline.stages.base.stage import SampleStage
+from shardline.stages.base.stage import PartlyDone, SampleStage
 from shardline.stages.samples import fields_of, own_name
 
 Choice = Decoder | Callable[[bytes], Any] | None
@@ -46,7 +46,7 @@ class Decode(SampleStage):
         """The name under which the user chose a decoder for this field, among those that are `present`."""
         plain = name.removesuffix(".gz")
         extension = plain.rpartition(".")[2]
-        for known in (name, plain, extension, _SPELLINGS.get(extension)):
+        for known in (name, plain, extension, _SPELLINGS.get(extension, extension)):
             if known in self._chosen:
                 return known
             if alike := [own for own in self._chosen if own_name({*present, known}, own) == known]:
@@ -60,6 +60,7 @@ class Decode(SampleStage):
         chosen = (
             {name: named for name in names if (named := self._named(name, present)) is not None} if self._chosen else {}
         )
+        errors: dict[int, Exception] = {}
         for name in names:
             if name not in chosen:
                 decoder = decoder_for(name, allow_pickle=self.allow_pickle)
@@ -79,8 +80,14 @@ class Decode(SampleStage):
                 has = [number for number, blob in enumerate(blobs) if isinstance(blob, bytes)]
                 holders, blobs, seeds = [samples[n] for n in has], [blobs[n] for n in has], seeds[np.array(has, int)]
             if holders:
-                for sample, value in zip(holders, _decode(name, decoder, blobs, seeds, work)):
+                decoded = _decode(name, decoder, blobs, seeds, work)
+                for sample, value in zip(holders, decoded):
                     sample[name] = value
+                if Failed in set(map(type, decoded)):
+                    failed = {n: each[name].error for n, each in enumerate(samples) if type(each.get(name)) is Failed}
+                    errors = {number: _explained(name, error) for number, error in failed.items()} | errors
+        if errors:
+            raise errors[0] if len(samples) == 1 else PartlyDone(self, samples, errors)
         return samples
 
     def _warn_if_missed(self, name: str, default: Decoder | None, samples: list[Any], chosen: dict[str, str]) -> None:
@@ -139,7 +146,12 @@ def _decode_list(name: str, decoder: Decoder, files: Any, seed: Any, work: Work)
     """All the files of one sample get its seed."""
     if isinstance(files, list):
         return [_decode_list(name, decoder, each, seed, work) for each in files]
-    return None if files is None else _decode(name, decoder, [files], np.array([seed]), work._replace(buffers=None))[0]
+    (value,) = (
+        [None] if files is None else _decode(name, decoder, [files], np.array([seed]), work._replace(buffers=None))
+    )
+    if type(value) is Failed:
+        raise _explained(name, value.error)
+    return value
 
 
 def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Work) -> list[Any]:
@@ -148,5 +160,11 @@ def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Wor
     except Exception as error:
         if is_fatal(error):
             raise
-        kind = LimitError if isinstance(error, LimitError) else DataError
-        raise kind(f"its field {name!r} does not decode: {cause_of(error)}") from error
+        raise _explained(name, error) from error
+
+
+def _explained(name: str, error: Exception) -> DataError:
+    kind = LimitError if isinstance(error, LimitError) else DataError
+    explained = kind(f"its field {name!r} does not decode: {cause_of(error)}")
+    explained.__cause__ = error
+    return explained

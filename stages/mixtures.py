@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,12 +11,14 @@ import numpy as np
 
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive, digest
-from shardline.stages.base.arguments import check_choice, check_count
+from shardline.stages.base.arguments import check_choice, check_count, check_function
 from shardline.stages.base.buffers import Work
-from shardline.stages.base.source import Directive, ResampleShards, ShuffleShards, Source
+from shardline.stages.base.source import Directive, RepeatSamples, ResampleShards, ShuffleShards, Source
 from shardline.stages.base.stage import Composite, Part, PipelineStage
 from shardline.stages.collate import marked
+from shardline.stages.samples import fields_of
 from shardline.stages.subset import Subset
+from shardline.stages.text.fields import name_in
 
 Branch = tuple[PipelineStage, ...]
 Schedule = tuple[tuple[int, tuple[float, ...] | None], ...]
@@ -48,7 +50,7 @@ class Combination(Source, Composite):
 
     def directed(self, directives: tuple[Directive, ...]) -> Combination:
         for directive in directives:
-            if isinstance(directive, (Subset, ResampleShards)):
+            if isinstance(directive, (Subset, ResampleShards, RepeatSamples)):
                 raise UsageError(f"{directive!r} directs one source. Apply it to each pipeline before combining them.")
         return replace(self, shuffled=any(isinstance(d, ShuffleShards) and d.enabled for d in directives))
 
@@ -85,6 +87,7 @@ class Mix(Combination):
     until: Literal["first", "last", "never"] = "last"
     repeats: tuple[float, ...] | None = None
     exact: int | None = None
+    by: str | Callable[[Any], int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +103,20 @@ class Mix(Combination):
                     "Choose weights that make those whole numbers."
                 )
         self._check("repeats", self.repeats)
+        if self.by is not None:
+            check_function("by, unless it is a field's name,", print if isinstance(self.by, str) else self.by)
+            if self.exact or any(factor % 1 for factor in self.repeats or ()):
+                raise UsageError("exact= and a fraction in repeats= count items, so they do not go with by=.")
+
+    def size_of(self, sample: Any) -> int:
+        """What the sample counts for against the weights: at least 1, so that every source's turn ends."""
+        size: Any = self.by(sample) if callable(self.by) else sample[name_in(fields_of(sample), str(self.by))]
+        size = size if getattr(size, "ndim", None) == 0 or isinstance(size, (int, float)) else len(size)
+        if not 0 <= size < math.inf or size % 1:
+            raise UsageError(
+                f"by= must give a whole number, not {size!r}. Count in a small unit, such as milliseconds."
+            )
+        return max(int(size), 1)
 
     def _check(self, name: str, numbers: tuple[float, ...] | None) -> None:
         if numbers is not None and (
@@ -117,7 +134,7 @@ class Mix(Combination):
 
     def signature(self) -> str:
         repeats = f", repeats {digest(self.repeats)}" if self.repeats else ""
-        return f"{super().signature()}, until {self.until}{repeats}"
+        return f"{super().signature()}, until {self.until}{repeats}{', by size' * (self.by is not None)}"
 
     def setting(self) -> Any:
         return [self.exact, [[start, weights and list(weights)] for start, weights in self.schedule]]

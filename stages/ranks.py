@@ -31,6 +31,7 @@ class SplitByRank(Directive):
     lanes: int | None = None
     group: Any = field(default=None, repr=False)
     nodes: int | bool = False
+    elastic: bool = False
 
     def __post_init__(self) -> None:
         if (self.rank is None) != (self.world_size is None) and self.world_size != 1:
@@ -40,12 +41,24 @@ class SplitByRank(Directive):
                 raise UsageError("Give group=, or rank= and world_size=, but not both.")
             _check(self.rank or 0, self.world_size)
         check_count("lanes", 1 if self.lanes is None else self.lanes)
+        if self.elastic and (self.lanes is None or self.nodes):
+            raise UsageError(
+                "elastic=True needs lanes=, a multiple of the usual world sizes, and does not go with nodes=."
+            )
 
     def find(self) -> tuple[int, Layout]:
         """This process's rank, and the layout of all."""
         rank, world_size = self._place()
         _check(rank, world_size)
         lanes = int(self.lanes or world_size)
+        if lanes % world_size and self.elastic:
+            lanes = world_size * max(round(lanes / world_size), 1)
+            warnings.warn(
+                f"The world size, {world_size}, does not divide lanes={self.lanes}, so this run has {lanes} lanes. "
+                "No sample is lost or repeated, but the batches are others than on a world size that does.",
+                ShardlineWarning,
+                stacklevel=1,
+            )
         if lanes % world_size:
             raise UsageError(f"lanes={lanes} is not a multiple of the world size, {world_size}. Make it one.")
         nodes = int(self.nodes or 1) if self.enabled else 1

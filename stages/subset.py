@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,13 @@ from shardline.sources.hashing import Numbers, derive, spread, uniform
 from shardline.stages.base.source import Directive
 
 _KEY = "A key is a member's path without its extensions, as a string."
+
+
+_MOST_HASHED = 100
+
+
+def _short_hash(key: Any) -> str:
+    return hashlib.blake2b(str(key).encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +39,7 @@ class Subset(Directive):
     between: tuple[float, float] | None = None
     outside: bool = False
     salt: str = ""
+    _listed: Sequence[Any] = field(default=(), init=False, repr=False)  # The keys to drop, if they came in an order.
 
     def __post_init__(self) -> None:
         for name in ("keep", "drop"):
@@ -39,9 +47,27 @@ class Subset(Directive):
             if isinstance(keys, (str, bytes)):
                 raise UsageError(f"{name}= takes a collection of keys, not one string.")
             if keys is not None:
-                object.__setattr__(self, name, frozenset(keys.tolist() if hasattr(keys, "tolist") else keys))
+                keys = keys.tolist() if hasattr(keys, "tolist") else keys
+                object.__setattr__(self, name, frozenset(keys))
+                if name == "drop" and isinstance(keys, Sequence):
+                    object.__setattr__(self, "_listed", tuple(dict.fromkeys(keys)))
         if self.between and not 0 <= self.between[0] <= self.between[1] <= 1:
             raise UsageError(f"A fraction of the data must lie between 0 and 1, not {self.between[1]!r}.")
+
+    def summary(self) -> list[Any]:
+        """For a state: how many keys are dropped, and if they are few, a short hash of each."""
+        keys = self.drop or ()
+        return [len(keys), "".join(sorted(map(_short_hash, keys))) if len(keys) <= _MOST_HASHED else ""]
+
+    def as_it_was(self, summary: list[Any]) -> Subset:
+        """The subset before more keys were dropped, as far as its `summary` of that time tells."""
+        count, hashes = summary
+        if count == len(self.drop or ()):
+            return self
+        known = {hashes[at : at + 6] for at in range(0, len(hashes), 6)}
+        return replace(
+            self, drop=[k for k in self.drop or () if _short_hash(k) in known] if known else self._listed[:count]
+        )
 
     def chosen(self, keys: list[Any]) -> Any:
         """Which of `keys` are kept, as an array of booleans."""
@@ -68,6 +94,7 @@ class Selection(Catalog):
                 "or filter while reading with .select()."
             )
         self._whole, self.names, self.block, self.nbytes = whole, whole.names, whole.block, whole.nbytes
+        self.urls = whole.urls
         wanted = {key for subset in subsets for key in subset.keep or ()}
         drops, matched = [frozenset(subset.drop) for subset in subsets if subset.drop], set[int]()
 

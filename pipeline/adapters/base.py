@@ -46,6 +46,10 @@ class Callers:
         calls = (frame for (module, name), frame in self._frames.items() if module in modules and name in methods)
         return next((frame.f_locals.get("self") for frame in calls), None)
 
+    def locals_of(self, module: str, function: str) -> Mapping[str, Any]:
+        """The variables of the nearest call of a function, or none."""
+        return frame.f_locals if (frame := self._frames.get((module, function))) else {}
+
     @property
     def loader(self) -> Any:
         """The DataLoader that is asking for a pass or for the length, or None."""

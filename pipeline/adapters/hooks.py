@@ -45,10 +45,10 @@ def state(progress: Progress) -> State:
     return step or progress.state()
 
 
-def load(progress: Progress, saved: State) -> None:
+def load(progress: Progress, saved: State, strict: bool = True) -> None:
     """Go on from `saved`."""
     held.pop(progress, None)
-    progress.load(saved)
+    progress.load(saved, strict)
 
 
 def set_epoch(progress: Progress, epoch: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any, Literal
 
@@ -28,6 +28,7 @@ def mix(
     tag: str | None = None,
     seed: int = 0,
     on_error: OnError = "raise",
+    by: str | Callable[[Any], int] | None = None,
 ) -> Pipeline:
     """Draw from several pipelines at random, by weight. A mixture of countable pipelines is countable.
 
@@ -46,6 +47,9 @@ def mix(
         tag: A field in which a dict gets its source's name or number. A tuple gets it as its last element.
         seed: Fixes the draws, and with each pipeline's own seed, its order.
         on_error: The default for every stage that has none.
+        by: Make the weights shares of the items' sizes, and not of their number: a field, whose length or whole
+            number is the size, such as "input_ids", or a cheap function of the item. `schedule` then counts sizes.
+            The mixture is not countable.
 
     >>> both = sl.mix({"a": sl.mock("a", 60), "b": sl.mock("b", 60)}, [3, 1], until="first", exact=4)
     >>> len(both), sorted(next(iter(both.batched(4))))
@@ -64,6 +68,7 @@ def mix(
         until=until,
         repeats=_in_order("repeats", repeats, names),
         exact=exact,
+        by=by,
         tag=tag,
         seed=seed,
         on_error=on_error,

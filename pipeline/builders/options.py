@@ -11,7 +11,7 @@ from shardline.stages import SplitByRank
 from shardline.stages.base.arguments import OnError
 from shardline.stages.base.source import Source
 
-_OF_RANKS = ("rank", "world_size", "lanes", "group", "nodes")
+_OF_RANKS = ("rank", "world_size", "lanes", "group", "nodes", "elastic")
 
 
 class SourceOptions(TypedDict, total=False):
@@ -21,6 +21,7 @@ class SourceOptions(TypedDict, total=False):
     rank: int | None
     world_size: int | None
     lanes: int | None
+    elastic: bool
     group: Any
     on_error: OnError
     limits: Limits | None

@@ -36,6 +36,7 @@ def shards(
     on_error: OnError = "raise",
     limits: Limits | None = None,
     hang_seconds: float | None = HANG_SECONDS,
+    elastic: bool = False,
 ) -> Pipeline:
     """The samples of WebDataset tar shards: dicts of `bytes`, with `__key__` and `__url__`.
 
@@ -61,10 +62,13 @@ def shards(
         cache: A folder, or an `sl.Cache`, in which to keep remote bytes.
         storage_options: For fsspec.
         transport: Read-ahead, timeouts and credentials for remote reads.
-        on_error: "raise", "warn", "skip", or a function that gets each error and skips unless it raises
-            or returns False. Also the default for every later stage.
+        on_error: "raise", "warn", "skip", "replace" (by a repeat of a good sample, which keeps the count), or a
+            function that gets each error and skips unless it raises or returns False. Also the default for every
+            later stage.
         limits: Sizes past which input is refused.
         hang_seconds: Warn of a stage or a read that stands still for so long. None switches that off.
+        elastic: With `lanes`: filter, pack and bucket within each lane, so that such a pipeline too has the same
+            global batches on every world size that divides the lanes.
 
     >>> sample = next(iter(sl.shards("data/train-{0000..0003}.tar", fields=["cls", "txt"])))
     >>> sorted(sample)
@@ -83,7 +87,7 @@ def shards(
         limits=limits or Limits(),
         hang_seconds=hang_seconds,
     )
-    ranks = SplitByRank(True, rank, world_size, lanes, group, nodes)
+    ranks = SplitByRank(True, rank, world_size, lanes, group, nodes, elastic)
     return Pipeline(source, *[ResampleShards()] * resample, ranks, ReadTar(fields, key, end_marker))
 
 

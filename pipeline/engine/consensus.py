@@ -49,7 +49,7 @@ def compare_plans(name: str, ours: State, group: Any) -> None:
     dist = distributed()
     if dist is None or ours.layout[0] == 1:
         return
-    plan = replace(ours, position=None, steps=0, history=[], notes=[])
+    plan = replace(ours, position=None, steps=0, history=[], notes=[], shape=[], consumed=[], carry=[], complete=None)
     store, own = store_of(group), json.dumps([time.time(), plan.to_json()])
     # torchrun keeps its store when it restarts the ranks, and its count of restarts differs between nodes. So each
     # start of the ranks is a round, and a rank that finds the last one to be over opens the next.
@@ -72,6 +72,8 @@ def compare_plans(name: str, ours: State, group: Any) -> None:
 
 def _differences(first: State, ours: State) -> list[str]:
     found = differences(first, ours, f"on rank {first.rank}", f"on rank {ours.rank}")
+    if first.elastic != ours.elastic:
+        found.append(f"elastic is {first.elastic} there and {ours.elastic} here")
     if first.layout != ours.layout:
         found.append(f"[world size, lanes, nodes] is {first.layout} there and {ours.layout} here")
     return found

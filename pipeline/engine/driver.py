@@ -1,45 +1,54 @@
-"""Turns a state into the operator that goes on from it, on this rank and this worker."""
+"""Decides whether a saved state fits a pipeline, and from where this rank and worker go on."""
 
 from __future__ import annotations
 
-import copy
+import warnings
 from dataclasses import replace
 from typing import Any
 
+from shardline.engine import accounting
+from shardline.engine.binder import Binder
+from shardline.engine.changes import Comparison, Tree, is_pinned, names_in
+from shardline.engine.merging import members_of
 from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator
 from shardline.engine.operators.binding import bind
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.history import History
-from shardline.engine.ordering.spans import span
 from shardline.engine.planning.assembly import Assembly
 from shardline.engine.planning.plan import Plan
-from shardline.engine.planning.planner import Listing, make_plan
-from shardline.engine.planning.promises import RESHARD
+from shardline.engine.planning.promises import POSITION, RESHARD
+from shardline.engine.planning.shape import Shape
+from shardline.engine.resizing import carry_at, dealt_afresh, lanes_dealt, leftovers
+from shardline.engine.running.chunks import Position
 from shardline.engine.running.runtime import Runtime
 from shardline.engine.state import State, describe_sources, differences
 from shardline.sources.catalog import Known
-from shardline.sources.errors import ShardlineError, StateError, UsageError
+from shardline.sources.errors import ShardlineError, ShardlineWarning, StateError
 from shardline.sources.hashing import digest
 from shardline.sources.storage.commits import Commits
-from shardline.stages import Mix, Parallel
-from shardline.stages.base.source import Source
-from shardline.stages.parallel import usable_cores
-from shardline.stages.ranks import Layout
+from shardline.stages import Batch, Mix
 
 
 class Driver:
-    """One pipeline in one process. It lists the data when first asked, and reads no sample itself."""
+    """One pipeline in one process. It lists the data when first asked, and reads no sample itself.
+
+    Attributes:
+        names: What each source is called, by its number.
+    """
 
     def __init__(self, assembly: Assembly, commits: Commits | None = None) -> None:
         self.assembly, self.runtime = assembly, Runtime(assembly.folded, assembly.ranks.group, commits)
+        self._binder, self._tree = Binder(assembly, self.runtime), Tree.of(assembly.folded)
+        self.bind, self.plan, self.names = self._binder.bind, self._binder.plan, self._tree.names()
         self._sources: list[list[str]] | None = None
+        self._shapes: dict[str, Shape] = {}
 
     def fresh(self, epoch: int, worker: tuple[int, int] = (0, 1), loader_seed: int = 0) -> State:
         """The state at the start of an epoch."""
         rank, layout = self.assembly.ranks.find()
         if self.runtime.hold_commits() or self._sources is None:
-            self._sources = describe_sources(self.runtime)
+            self._sources, self._shapes = describe_sources(self.runtime), {}
         return State(
             epoch=epoch,
             seed=int(self.assembly.source.seed),
@@ -51,59 +60,97 @@ class Driver:
             worker=list(worker if self.assembly.splits_by_worker else (0, 1)),
             loader_seed=loader_seed,
             commits=sorted([branch, commit] for branch, commit in self.runtime.commits.held.items() if commit),
+            elastic=bool(self.assembly.ranks.elastic),
         )
 
     def _signatures(self) -> list[str]:
         signatures = [signature for stage in self.runtime.stages if (signature := stage.signature())]
         return signatures if len(signatures) <= 24 else [digest(signatures[:-8]), *signatures[-8:]]
 
-    def plan(self, layout: list[int], earlier_settings: list[Any] | None = None, dry: bool = False) -> Plan:
-        """The plan for a layout, or for one that the epoch had earlier, with other settings."""
-        catalogs = {number: self.runtime.catalog(number) for number in self.runtime.sources}
-        return make_plan(
-            self.assembly.folded if earlier_settings is None else self.assembly.with_settings(earlier_settings),
-            Layout(*layout),
-            {number: Listing(catalog.known, catalog.resumable) for number, catalog in catalogs.items()},
-            cores=usable_cores()
-            if any(isinstance(s, Parallel) and s.workers is None for s in self.runtime.stages)
-            else 1,
-            earlier=earlier_settings is not None,
-            dry=dry,
-        )
+    def completed(self, state: State, operator: Operator | None = None) -> State:
+        """The state with all that another layout, or other data, would need to go on from it."""
+        if not state.begun:
+            return state
+        state = replace(state, shape=self._shape(state.layout, state.shape))
+        if state.countable:
+            return replace(state, consumed=self.consumed(state, None, None))
+        operator = operator or self.bind(state)
+        left = leftovers(operator, state.position)
+        consumed = accounting.with_passes(state.consumed, {self.names[n]: part for n, part in left.passes.items()})
+        carry, records = carry_at(operator, state), [] if left.obstacle or state.worker[1] > 1 else left.records
+        return replace(state, consumed=consumed, carry=carry, left=[left.obstacle, records])
 
-    def bind(self, state: State, dry: bool = False, reads_on: bool = False) -> Operator:
-        """The operator in which `state.position` is a position. With `reads_on`, it reads ahead into the next epoch."""
-        history = History()
-        for layout, settings, steps in state.history:
-            plan = self.plan(layout, settings)
-            readers = [
-                Reader(self.runtime, plan, plan.layout, history, state.epoch, rank, layout[0])
-                for rank in range(layout[0])
-            ]
-            for operator in [bind(plan.root, reader) for reader in readers]:
-                operator.mark_delivered(span(0, min(steps, operator.count or 0)))
-            history = History(history)
-        plan, (worker, workers) = self.plan(state.layout, dry=dry), state.worker
-        for stage in plan.stages:
-            if isinstance(stage, Source) and not stage.splittable and plan.layout.lanes * workers > 1:
-                raise UsageError(
-                    f"{stage!r} must be read in order by one reader, and here are {plan.layout.lanes} lanes with "
-                    f"{workers} DataLoader workers each. Use .parallel() in place of the workers, and "
-                    ".split_by_rank(False) if each rank has a source of its own."
-                )
-        reader = Reader(
-            self.runtime, plan, plan.layout, history, state.epoch, state.rank, state.layout[0], worker, workers
-        )
-        notes, following = dict(copy.deepcopy(state.notes)), _in_next_epoch if reads_on else None
-        return bind(plan.root, reader._replace(loader_seed=state.loader_seed, notes=notes, following=following))
+    def consumed(self, state: State, operator: Operator | None, position: Position) -> accounting.Rows:
+        """The state's rows, with the passes that `position` stands for."""
+        if operator and not operator.countable:
+            passes = leftovers(operator, position).passes
+            return accounting.with_passes(state.consumed, {self.names[n]: part for n, part in passes.items()})
+        # Nothing is dropped, so the samples say it all.
+        counted = {self.names[n]: self.runtime.catalog(n) for n in self.runtime.sources}
+        sizes = {name: int(catalog.bounds[-1]) for name, catalog in counted.items() if catalog.counts is not None}
+        return [[*row[:3], 0, round(row[1] / sizes[row[0]], 9)] if sizes.get(row[0]) else row for row in state.consumed]
 
-    def adopt(self, saved: State, worker: tuple[int, int] = (0, 1)) -> State:
-        """The state from which this reader goes on where `saved` stopped, or a `StateError`."""
-        self._check_data(saved)
-        ours = self.fresh(saved.epoch, worker, saved.loader_seed)
-        if not saved.begun:
-            return ours
-        plan = self.plan(ours.layout)
+    def _shape(self, layout: list[int], earlier: Shape) -> Shape:
+        if (name := digest([layout, earlier])) not in self._shapes:
+            plan = self.plan(layout)
+            mixtures = {node.number: node for node in plan.root.walk() if node.kind in ("mix", "sizes")}
+
+            def totals(number: int, index: int) -> tuple[int | None, bool]:
+                node = mixtures[number]
+                reader = Reader(self.runtime, plan, plan.layout, History(), 0, 0, layout[node.placement.in_lane])
+                operator = bind(node.inputs[index], reader)
+                return operator.total, operator.countable
+
+            self._shapes[name] = self._tree.shape(self.runtime, totals, earlier)
+        return self._shapes[name]
+
+    def adopt(self, saved: State, worker: tuple[int, int] = (0, 1), strict: bool = True) -> State:
+        """The state from which this reader goes on where `saved` stopped, or a `StateError`.
+
+        Unless `strict`, the data may have changed. If it has not, what is read again is not checked.
+        """
+        changes, members = self._check_data(saved, strict), members_of(saved)
+        members = members if strict or changes else [member.unchecked() for member in members]
+        ours, is_whole = self.fresh(saved.epoch, worker, saved.loader_seed), len(members) == saved.layout[0]
+        if saved.layout == ours.layout and (is_whole or saved.rank == ours.rank):
+            consumed = members[ours.rank if is_whole else 0].consumed
+        else:  # One rank stands for all, if no more is known.
+            sums = accounting.summed([saved.consumed] * (1 if is_whole else saved.layout[0]))
+            consumed = accounting.shared(sums, ours.rank, ours.layout[0])
+        if not (begun := [member for member in members if member.begun]):
+            return replace(ours, consumed=consumed)
+        first = begun[0]
+        needs_shape = (
+            changes
+            or is_pinned(first.shape or ["", 0, ["other"]])
+            or not (first.countable or first.layout == ours.layout)
+        )
+        needs_shape = needs_shape or any(segment[3:] for segment in first.history)
+        keeps_slots = changes or (first.shape and is_pinned(first.shape))
+        ours = replace(
+            ours,
+            consumed=consumed,
+            shape=self._shape(ours.layout, first.shape if keeps_slots else []) if needs_shape else [],
+        )
+        plan = self.plan(ours.layout, shape=ours.shape)
+        self._check_reader(first, ours, plan)
+        if changes:
+            message = f"The data has changed since the state was saved: {'; '.join(changes)}. The rest keeps its place."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+        if is_whole and saved.layout == ours.layout and not changes:
+            return self._adopt_one(members[ours.rank], ours, plan, False) if members[ours.rank].begun else ours
+        if is_whole and not first.countable:
+            return self._adopt_all(members, first, ours, plan, bool(changes))
+        if is_whole and any(
+            m.steps != members[0].steps and (m.portable or m.steps + 1 != members[0].steps) for m in members
+        ):
+            raise StateError(
+                f"The ranks saved their states after {sorted({m.steps for m in members})} steps. A countable pipeline "
+                "changes its world size or its data only from states that were saved at one step."
+            )
+        return self._adopt_one(first, ours, plan, bool(changes))
+
+    def _check_reader(self, saved: State, ours: State, plan: Plan) -> None:
         if live := plan.root.promises.live_source:
             raise StateError(
                 f"{live!r} is live: what it gave cannot be had again, so the middle "
@@ -115,30 +162,57 @@ class Driver:
                 f"{saved.worker[1]}, and this is {ours.worker[0]} of {ours.worker[1]}. Save and load the state of a "
                 "StatefulDataLoader with the same num_workers, or use .parallel() in place of the workers."
             )
-        if not saved.portable and (saved.layout != ours.layout or saved.rank != ours.rank):
+        if saved.elastic != ours.elastic and not saved.countable:
+            raise StateError(f"The state was saved with elastic={saved.elastic}. That can change only between epochs.")
+        if saved.countable and plan.elastic:
+            then = self.plan(ours.layout, ours.settings, ours.shape, earlier=True)
+            if then.structure() != plan.structure():
+                raise StateError(
+                    "The state was saved without skipping, and under elastic=True that moves other stages into the "
+                    'lanes. Use on_error="replace" until this epoch ends.'
+                )
+
+    def _adopt_all(self, members: list[State], first: State, ours: State, plan: Plan, has_changed: bool) -> State:
+        """From the states of all ranks of a pipeline that is not countable."""
+        if plan.root.promises.holds(POSITION):
+            raise StateError("The state was saved with skipping on. Keep that on_error until this epoch ends.")
+        if ours.worker[1] > 1 or first.loader_seed:
+            raise StateError(_UNDER_WORKERS)
+        if not has_changed:
+            _check_countable_parts(first, self.plan(first.layout, first.settings, ours.shape))
+            if state := lanes_dealt(self._binder, members, ours):
+                self._check_settings(first, self.bind(ours))
+                return state
+        return dealt_afresh(self._binder, members, ours, has_changed)
+
+    def _adopt_one(self, saved: State, ours: State, plan: Plan, has_changed: bool) -> State:
+        """From this rank's own state, or from one that holds for all."""
+        if not saved.portable and (saved.layout != ours.layout or saved.rank != ours.rank or has_changed):
             raise StateError(_not_portable(saved, ours, plan))
-        kept = replace(saved, rank=ours.rank, settings=ours.settings, commits=ours.commits)
-        operator = self.bind(replace(ours, history=saved.history if saved.layout == ours.layout else []))
+        own = {name: getattr(ours, name) for name in ("rank", "settings", "commits", "consumed", "shape", "elastic")}
+        kept = replace(saved, **own, left=[])
         if not saved.countable:
-            self._check_uncountable(saved, ours, operator)
+            operator = self.bind(replace(ours, history=saved.history, carry=saved.carry))
+            if operator.countable:
+                raise StateError("The state was saved with skipping on. Keep that on_error until this epoch ends.")
+            _check_countable_parts(saved, plan)
+            self._check_settings(saved, operator)
             return (
                 kept
                 if saved.countable_parts
                 else replace(kept, notes=upgraded_notes(saved.notes, saved.settings, plan))
             )
-        if operator.countable and (saved.layout, saved.settings) == (ours.layout, ours.settings):
+        countable = plan.root.promises.holds(POSITION)
+        if countable and (saved.layout, saved.settings) == (ours.layout, ours.settings) and not has_changed:
             return kept
         if ours.worker[1] > 1:
-            raise StateError(
-                "Under DataLoader workers, the middle of an epoch resumes only with the same world size, batch "
-                "size and on_error: a worker does not know where the others were. .parallel() has no such limit. "
-                "Between epochs, do not load the loader's state: call set_epoch."
-            )
-        segment = [[saved.layout, saved.settings, saved.steps]] * bool(saved.steps)
-        return replace(ours, history=[*saved.history, *segment], countable=operator.countable)
+            raise StateError(_UNDER_WORKERS)
+        history = [*saved.history, *[[saved.layout, saved.settings, saved.steps]] * bool(saved.steps)]
+        history = [[*segment, saved.shape] if has_changed and len(segment) == 3 else segment for segment in history]
+        return replace(ours, history=history, countable=countable, portable=countable or ours.portable)
 
-    def _check_data(self, saved: State) -> None:
-        """Go over to the commits and the knowledge that `saved` had, unless it does not fit."""
+    def _check_data(self, saved: State, strict: bool) -> list[str]:
+        """Go over to the commits and the knowledge that `saved` had, unless it does not fit. Says what has changed."""
         runtime = self.runtime
         known, commits = runtime.known, runtime.commits.latest()
         try:
@@ -146,34 +220,53 @@ class Driver:
                 theirs: Any = {number: source[0] for number, source in zip(runtime.sources, saved.sources)}
                 self._see(theirs, commits | dict(saved.commits))
             # Commits differ only if they were not taken over, and are then not what is wrong.
-            if found := differences(replace(saved, commits=[]), self.fresh(saved.epoch), "in the state", "here"):
+            found = differences(replace(saved, commits=[]), self.fresh(saved.epoch), "in the state", "here")
+            goes_by_name = not strict or saved.carry or saved.members or any(each[3:] for each in saved.history)
+            if saved.shape and (goes_by_name or is_pinned(saved.shape)) and not found:
+                then, now = names_in(saved.shape), names_in(self._shape(saved.layout, []))
+                found = [f"the sources are called {then} in the state and {now} here"] * (then != now)
+            if found and not strict and not saved.begun:
+                self._see({}, commits)
+                return []
+            if found and not strict and saved.shape:
+                try:
+                    comparison = Comparison(self._tree, saved.shape, saved.sources)
+                    self._see(comparison.known, commits | dict(saved.commits))
+                    comparison.compare_data(runtime)
+                    if comparison.changes:
+                        return comparison.changes
+                except StateError as error:
+                    found = [str(error)]
+            if found:
+                hint = " With strict=False, sources of a named mixture, new files and dropped keys may differ." * strict
                 raise StateError(
                     f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
-                    f"give up the position and start the epoch afresh with set_epoch({saved.epoch})."
+                    f"give up the position and start the epoch afresh with set_epoch({saved.epoch}).{hint}"
                 )
         except ShardlineError:
             self._see(known, commits)
             raise
+        return []
 
     def _see(self, known: dict[int, Known], commits: dict[str, str]) -> None:
+        listed = self.runtime.listings
         self.runtime.hold_commits(commits)
         self.runtime.limit_knowledge(known)
-        self._sources = None
+        if listed != self.runtime.listings:
+            self._sources = None
+            self._binder.forget()
 
-    def _check_uncountable(self, saved: State, ours: State, operator: Operator) -> None:
-        if operator.countable:
-            raise StateError("The state was saved with skipping on. Keep that on_error until this epoch ends.")
-        if saved.countable_parts not in ("", operator.reader.plan.countable_parts()):
-            raise StateError(
-                "on_error has changed since the state was saved, and with it what can be counted. Keep the old one "
-                "until this epoch ends, or skip only in stages that follow a filter."
-            )
+    def _check_settings(self, saved: State, operator: Operator) -> None:
+        """For a pipeline that is not countable, and goes on from its position."""
         nodes = (node for outer in operator.node.walk() if outer.kind in ("cycles", "epoch") for node in outer.walk())
         cycled, stages = [node.stage for node in nodes], [stage for stage in self.runtime.stages if stage.signature()]
         settings = zip([stage for stage in stages if stage.setting() is not None], saved.settings)
+        on_rank = [node.number for node in operator.node.walk() if node.kind == "batch" and not node.placement.in_lane]
         for stage, setting in settings:
             # What came after it was counted in the old batches, and would be replayed in the new.
             free = stage is stages[-1] and operator.length is None
+            if isinstance(stage, Batch) and operator.reader.plan.elastic:
+                free = any(stage is self.runtime.stages[number] for number in on_rank)
             if isinstance(stage, Mix):  # Positions in later cycles rest on each being as long as the first.
                 drawn = [list(map(bool, mix.greatest_shares())) for mix in (stage, stage.with_setting(setting))]
                 same = stage.until == "never" or (stage.until == "last" and drawn[0] == drawn[1])
@@ -181,12 +274,23 @@ class Driver:
             if setting != stage.setting() and not free:
                 raise StateError(
                     f"The state was saved with {stage.with_setting(setting)!r}, and here is {stage!r}. This pipeline "
-                    "is not countable, so that can change only between epochs."
+                    "is not countable, so that can change only between epochs, or with the world size."
                 )
 
 
-def _in_next_epoch(reader: Reader) -> Reader:
-    return reader._replace(epoch=reader.epoch + 1, history=History())
+_UNDER_WORKERS = (
+    "Under DataLoader workers, the middle of an epoch resumes only with the same world size, batch "
+    "size and on_error: a worker does not know where the others were. .parallel() has no such limit. "
+    "Between epochs, do not load the loader's state: call set_epoch."
+)
+
+
+def _check_countable_parts(saved: State, plan: Plan) -> None:
+    if saved.countable_parts not in ("", plan.countable_parts()):
+        raise StateError(
+            "on_error has changed since the state was saved, and with it what can be counted. Keep the old one "
+            "until this epoch ends, or skip only in stages that follow a filter."
+        )
 
 
 def _not_portable(saved: State, ours: State, plan: Plan) -> str:
@@ -198,8 +302,9 @@ def _not_portable(saved: State, ours: State, plan: Plan) -> str:
         return f"{whose} Without set_epoch, each rank's DataLoader workers shuffle in their own way. Call set_epoch."
     if saved.countable:
         return f"{whose} That rank had one step fewer than others. Load rank 0's state on every rank."
+    promises = plan.root.promises
     return (
-        f"{whose} {plan.root.promises.why_not(RESHARD) or 'It was saved with skipping on.'} As it is, each rank "
-        "must load its own state, on the same world size. With torch.distributed.checkpoint, put the rank in the key: "
-        '{f"data{rank}": pipeline}. If a trainer keeps only rank 0\'s, wrap it in sl.trainers.AllRanks.'
+        f"{whose} {promises.why_not(RESHARD) or promises.why_not(POSITION) or 'It was saved with skipping on.'} As it "
+        "is, each rank has a position of its own. Load the state that sl.merge_states makes of all ranks' states. With "
+        "a trainer or torch.distributed.checkpoint, save sl.trainers.AllRanks(pipeline), which does that."
     )

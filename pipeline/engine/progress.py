@@ -8,19 +8,21 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from shardline.engine.accounting import Rows, in_next_epoch, with_tally
 from shardline.engine.consensus import compare_plans
 from shardline.engine.driver import Driver
 from shardline.engine.mailbox import Mailbox
 from shardline.engine.operators.base import Operator
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.planning.assembly import Assembly
-from shardline.engine.planning.promises import EQUAL_STEPS
-from shardline.engine.running.chunks import END, After
+from shardline.engine.planning.promises import EQUAL_STEPS, ONCE
+from shardline.engine.running.chunks import END, After, Chunk
 from shardline.engine.running.counters import array_size
 from shardline.engine.running.runtime import Runtime
 from shardline.engine.running.watchdog import Busy
@@ -29,6 +31,7 @@ from shardline.sources.errors import ShardlineError, StateError, UsageError
 from shardline.sources.hashing import derive, digest
 from shardline.sources.storage.commits import Commits
 from shardline.stages import Shuffle
+from shardline.stages.base.credits import Tally, add
 from shardline.stages.base.items import as_list
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import walk
@@ -46,19 +49,49 @@ class Pass:
         self.start, self.passed, self.taken, self.running = start, start.steps, 0, True
         self.after: After | None = None
         self.operator: Operator | None = None
-        self.countable_parts = ""
+        self.countable_parts, self.is_over = "", False
+        # What the earlier chunks count for, and the credits of the current one.
+        self.tally: Tally = {}
+        self.credits: Any = None
 
-    def state(self) -> State:
+    def turn_to(self, chunk: Chunk) -> None:
+        """The consumer has had all of the current chunk."""
+        add(self.tally, (0, self.taken, 0) if self.credits is None else self.credits)
+        self.passed, self.taken, self.after, self.credits = (
+            self.passed + self.taken,
+            0,
+            chunk.after,
+            chunk.items.own_credits,
+        )
+
+    def consumed(self, driver: Driver) -> Rows:
+        """The rows of what the consumer has received, without this pass's passes."""
+        add(tally := dict(self.tally), (0, self.taken, 0) if self.credits is None else self.credits[: self.taken])
+        return with_tally(self.start.consumed, {n: own for n, own in tally.items() if any(own)}, driver.names)
+
+    def final_rows(self, driver: Driver) -> Rows:
+        """Those that the next epoch starts with."""
+        if self.after is None or self.operator is None:
+            return in_next_epoch(self.start.consumed)
+        # A filter may have dropped all after the last item.
+        position = END if self.is_over and self.operator.node.promises.holds(ONCE) else self.after(self.taken)
+        return in_next_epoch(
+            driver.consumed(replace(self.start, consumed=self.consumed(driver)), self.operator, position)
+        )
+
+    def state(self, driver: Driver) -> State:
         """What the consumer has received."""
         if self.after is None or self.operator is None:
-            return self.start
+            return replace(self.start, complete=driver.completed)
         operator, steps = self.operator, self.passed + self.taken
         even = operator.total is not None and (operator.total >= ENDLESS or operator.total % self.start.layout[0] == 0)
         alike = even or self.start.rank == 0 or steps < (operator.count or 0)
         return replace(
             self.start,
             steps=steps,
-            position=steps if operator.countable else self.after(self.taken),
+            position=steps if operator.countable else END if self.is_over else self.after(self.taken),
+            consumed=self.consumed(driver),
+            complete=partial(driver.completed, operator=operator),
             countable=operator.countable,
             portable=operator.countable and alike and not self.start.loader_seed,
             countable_parts="" if operator.countable else self.countable_parts,
@@ -83,6 +116,7 @@ class Progress:
         self._pid = 0
         self._driver: Driver | None = None
         self._latest: Pass | None = None
+        self._before: Pass | None = None  # The last pass that was begun or loaded, for what it has consumed.
         # The running passes that no set_epoch or loaded state has overruled. The state follows the last to deliver.
         self._running: list[Pass] = []
         self._whole_passes = self._worker_passes = 0
@@ -98,7 +132,7 @@ class Progress:
             _inherited.extend([self._driver] if self._driver else [])
             self._driver = Driver(self.assembly, self.commits)
             self._pid, self._latest, self._posted = os.getpid(), None, 0
-            self._driver.runtime.known, self._running = known, []
+            self._driver.runtime.known, self._running, self._before = known, [], None
             weakref.finalize(self, self._driver.runtime.close)
         return self._driver
 
@@ -116,10 +150,11 @@ class Progress:
         if self._latest and not (self._latest.running and self._latest.start.epoch == epoch):
             self._latest = None
 
-    def load(self, saved: State) -> None:
+    def load(self, saved: State, strict: bool = True) -> None:
         """Go on from `saved` in the next pass."""
         worker = _worker()
-        self.loaded, self._latest = self.driver.adopt(saved, worker or (0, 1)), None
+        self.loaded, self._latest = self.driver.adopt(saved, worker or (0, 1), strict), None
+        self._before = Pass(self.loaded)
         self._loaded_by, self._running = os.getpid(), []
         if worker is None:
             self.mailbox.post_epoch(saved.epoch)
@@ -134,12 +169,26 @@ class Progress:
                 "Use torchdata's StatefulDataLoader and save its state_dict(), or iterate over the pipeline "
                 "itself, with .parallel() in place of the workers. Between epochs, saving the epoch is enough."
             )
-        return self._latest.state() if self._latest else self.next_start(driver)
+        return (
+            self._latest.state(driver) if self._latest else replace(self.next_start(driver), complete=driver.completed)
+        )
 
     def next_start(self, driver: Driver) -> State:
         """Where the next pass of this process would start."""
         worker = _worker() or (0, 1)
-        return driver.adopt(self.loaded, worker) if self.loaded else driver.fresh(self.mailbox.epoch, worker)
+        return driver.adopt(self.loaded, worker) if self.loaded else self._fresh(self.mailbox.epoch, worker)
+
+    def _fresh(self, epoch: int, worker: tuple[int, int], loader_seed: int = 0) -> State:
+        """The start of an epoch. A pass that is begun again does not count twice."""
+        driver, before = self.driver, self._before
+        rows = (
+            []
+            if before is None
+            else before.start.consumed
+            if before.start.epoch == epoch
+            else before.final_rows(driver)
+        )
+        return replace(driver.fresh(epoch, worker, loader_seed), consumed=rows)
 
     def compare_with_other_ranks(self, state: State) -> None:
         """Once for each plan. A DataLoader's worker must not use its parent's connection to the store."""
@@ -161,7 +210,7 @@ class Progress:
         return self._items(current)
 
     def _worker_start(self) -> State:
-        driver, info = self.driver, get_worker_info()
+        _, info = self.driver, get_worker_info()  # A forked worker makes a driver of its own.
         name = derive(info.seed - info.id if info else 0, self._worker_passes) >> 12
         epoch, epoch_was_set = self.mailbox.epoch_of_pass(name)
         loaded, self.loaded = self.loaded, None
@@ -173,7 +222,7 @@ class Progress:
                 )
         elif loaded and not (epoch_was_set and loaded.epoch != epoch):
             return loaded
-        return driver.fresh(epoch, _worker() or (0, 1), 0 if epoch_was_set else name)
+        return self._fresh(epoch, _worker() or (0, 1), 0 if epoch_was_set else name)
 
     def _items(self, current: Pass | None) -> Iterator[Any]:
         driver, in_worker = self.driver, current is not None
@@ -181,7 +230,7 @@ class Progress:
             self.mailbox.workers_ran = False
             current = Pass(self.next_start(driver))
         start, runtime, whole, exiting = current.start, driver.runtime, False, sys.is_finalizing
-        self._latest = current
+        self._latest = self._before = current
         self._running.append(current)
         try:
             runtime.begin_pass()
@@ -213,7 +262,7 @@ class Progress:
         self._running = [other for other in self._running if other is not ended]
         for other in self._running:
             if self._latest is ended and other.passed + other.taken > ended.passed + ended.taken:
-                self._latest = other
+                self._latest = self._before = other
 
     def _last_step(self, operator: Operator) -> int | None:
         return operator.length if self.assembly.declared is None else self.assembly.declared
@@ -238,7 +287,7 @@ class Progress:
                     chunk = stream.pull(left - 1 if left > 1 else left if left == 1 else ENDLESS)
                 if not chunk:
                     break
-                current.passed, current.taken, current.after = current.passed + current.taken, 0, chunk.after
+                current.turn_to(chunk)
                 values, chunk = as_list(chunk.items.values), None
                 if left == 1 and self._latest is current:
                     self._advance(current)
@@ -260,8 +309,7 @@ class Progress:
                 stream.close()
             else:
                 _inherited.append(stream)
-        if current.after is not None and not operator.countable:
-            current.after = lambda _: END
+        current.is_over = True
 
     def _advance(self, current: Pass) -> None:
         self.loaded = None

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from shardline.engine.running.runtime import Runtime
+from shardline.sources.catalog import Catalog
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import digest
 from shardline.sources.storage.commits import COMMIT
 
 VERSION = 2
 _MOST_DESCRIBED = 4
-_LATER_FIELDS = ("countable_parts", "commits")
+_LATER_FIELDS = ("countable_parts", "commits", "elastic", "shape", "consumed", "left", "carry", "members")
+_CHECK = re.compile("#[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,18 @@ class State:
         layout: [world size, lanes, nodes].
         worker: [the DataLoader worker, how many there are].
         loader_seed: What DataLoader workers shuffled by, if they never heard of an epoch.
-        history: [layout, settings, steps] for each earlier layout of this epoch.
+        history: [layout, settings, steps] for each earlier layout of this epoch that was countable, and its shape
+            if the data has changed since.
         notes: [name, value] pairs that stages keep beside a position.
         stages: The signature of each stage that fixes the order.
         sources: [what was known, a description] for each listed source.
         commits: [a digest of its name, its commit] for each branch that is read on the Hub.
+        shape: The sources and mixtures, as `planning.shape` has them.
+        consumed: The rows of `accounting`.
+        left: If it is not countable: [why not, or else] the records of all that this rank has not given.
+        carry: This rank's share of what an earlier layout has left, as `resizing.carry_at` has it.
+        members: In a merged state: the states of the ranks, compressed.
+        complete: Works out the last four, which only a state that is saved needs. It is not stored.
     """
 
     epoch: int
@@ -57,19 +67,29 @@ class State:
     history: list[Any] = field(default_factory=list)
     notes: list[Any] = field(default_factory=list)
     commits: list[Any] = field(default_factory=list)
+    elastic: bool = False
+    members: str = ""
+    shape: list[Any] = field(default_factory=list)
+    consumed: list[Any] = field(default_factory=list)
+    left: list[Any] = field(default_factory=list)
+    carry: list[Any] = field(default_factory=list)
+    complete: Callable[[State], State] | None = field(default=None, compare=False, repr=False)
 
     @property
     def begun(self) -> bool:
         """Whether anything of the epoch has been delivered."""
-        return bool(self.position or self.history)
+        return bool(self.position or self.history or self.carry or (self.members and not self.portable))
 
     def unchecked(self) -> State:
         """The state without the checks in its position."""
-        return replace(self, position=_unchecked(self.position))
+        return replace(
+            self, position=_unchecked(self.position), left=_unchecked(self.left), carry=_unchecked(self.carry)
+        )
 
     def to_json(self) -> dict[str, Any]:
         """A fresh dict, which shares nothing with this state."""
-        own = dict(vars(self))
+        own = dict(vars(self.complete(self) if self.complete else self))
+        del own["complete"]
         later = [[f"@{name}", value] for name in _LATER_FIELDS if (value := own.pop(name))]
         own |= {"salt": own.pop("loader_seed"), "notes": [*self.notes, *later]}
         copy: dict[str, Any] = json.loads(json.dumps({"version": VERSION, **own}))
@@ -85,13 +105,18 @@ class State:
         saved, values = _unpacked(saved), {}
         for entry in fields(State):
             kind = {"int": int, "bool": bool, "str": str, "Any": object}.get(str(entry.type), list)
-            if entry.name in _LATER_FIELDS and entry.name not in saved:
+            if entry.name == "complete" or (entry.name in _LATER_FIELDS and entry.name not in saved):
                 continue
             if entry.name not in saved or not isinstance(saved[entry.name], kind):
                 raise StateError(f"The state is damaged: its {entry.name!r} is missing or of the wrong type.")
             values[entry.name] = saved[entry.name]
         state = State(**json.loads(json.dumps(values)))
-        shapes = (len(state.layout), len(state.worker), *map(len, state.sources), *map(len, state.history))
+        shapes = (
+            len(state.layout),
+            len(state.worker),
+            *map(len, state.sources),
+            *(len(each[:3]) for each in state.history),
+        )
         if shapes != (3, 2, *[2] * len(state.sources), *[3] * len(state.history)) or (
             state.steps < 0 or (state.countable and (state.position or 0) != state.steps)
         ):
@@ -119,15 +144,23 @@ def _names_commit(entry: Any) -> bool:
 def _unchecked(position: Any) -> Any:
     if not isinstance(position, list):
         return position
-    return [_unchecked(part) for part in position if not (isinstance(part, str) and part.startswith("#"))]
+    return [_unchecked(part) for part in position if not (isinstance(part, str) and _CHECK.fullmatch(part))]
 
 
 def describe_sources(runtime: Runtime) -> list[list[str]]:
     """`State.sources` for this pipeline. Of many sources, only digests are kept, so that states stay small."""
     catalogs = list(map(runtime.catalog, runtime.sources))
-    facts = [catalog.describe() | {"samples per block": catalog.block} for catalog in catalogs]
-    show = digest if len(facts) > _MOST_DESCRIBED else lambda fact: json.dumps(fact, sort_keys=True)
-    return [[catalog.known, show(fact)] for catalog, fact in zip(catalogs, facts)]
+    show = digest if len(catalogs) > _MOST_DESCRIBED else lambda facts: json.dumps(facts, sort_keys=True)
+    return [[catalog.known, show(_facts(catalog))] for catalog in catalogs]
+
+
+def describes(description: str, catalog: Catalog) -> bool:
+    """Whether this is what `describe_sources` says of the catalog, in either form."""
+    return description in (digest(_facts(catalog)), json.dumps(_facts(catalog), sort_keys=True))
+
+
+def _facts(catalog: Catalog) -> dict[str, Any]:
+    return catalog.describe() | {"samples per block": catalog.block}
 
 
 def differences(theirs: State, ours: State, them: str, us: str) -> list[str]:

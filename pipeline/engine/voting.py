@@ -17,8 +17,8 @@ from shardline.stages.launchers import distributed
 _own_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def count_votes(mine: bool, ranks: int, group: Any, timeout: float) -> int:
-    """How many of the group's `ranks` say yes. All must call it."""
+def cast_vote(mine: bool, ranks: int, group: Any, timeout: float) -> Callable[[], int]:
+    """Vote, as all of the group's `ranks` must. The result waits for the others, and says how many said yes."""
     import torch
 
     dist = distributed()
@@ -35,12 +35,16 @@ def count_votes(mine: bool, ranks: int, group: Any, timeout: float) -> int:
     votes, options = torch.tensor([int(mine)], device="cpu"), dist.AllreduceOptions()
     options.timeout = timedelta(seconds=timeout)
     work = _own_groups[group].allreduce([votes], options)
-    try:
-        work.wait()
-    except RuntimeError as error:  # Only the network can fail here.
-        del _own_groups[group]
-        raise _lost(timeout) from error
-    return int(votes.item())
+
+    def count() -> int:
+        try:
+            work.wait()
+        except RuntimeError as error:  # Only the network can fail here.
+            _own_groups.pop(group, None)
+            raise _lost(timeout) from error
+        return int(votes.item())
+
+    return count
 
 
 def _lost(timeout: float) -> ShardlineError:

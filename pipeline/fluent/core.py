@@ -41,9 +41,24 @@ class CoreMethods(Chain):
         lanes: int | None = None,
         group: Any = None,
         nodes: int | bool = False,
+        elastic: bool = False,
     ) -> Self:
         """Replace the source's settings for ranks (see `sl.shards`). With False, every rank reads everything."""
-        return self.compose(stages.SplitByRank(enabled, rank, world_size, lanes, group, nodes))
+        return self.compose(stages.SplitByRank(enabled, rank, world_size, lanes, group, nodes, elastic))
+
+    def repeat_samples(self: Self, copies: int, *, shorten: bool = True) -> Self:
+        """Repeated augmentation: give `copies` of each sample, each with its own seed, to different ranks at one step.
+
+        It needs an index or a dataset, shuffles it, and keeps the pipeline countable.
+
+        Args:
+            shorten: Keep the epoch's length, as DeiT does, so that an epoch has one in `copies` of the samples.
+
+        >>> thrice = list(sl.dataset(range(30)).repeat_samples(3))
+        >>> len(thrice), len(set(thrice))
+        (30, 10)
+        """
+        return self.compose(stages.RepeatSamples(copies, shorten))
 
     def split_by_worker(self: Self, enabled: bool = True) -> Self:
         """With False, every DataLoader worker reads all of its rank's share."""
@@ -246,7 +261,7 @@ class CoreMethods(Chain):
     def end_together(self: Self, until: Literal["first", "last"] = "first", *, timeout: float = 600.0) -> Self:
         """End the epoch at the same step on all ranks, for a pipeline that is not countable.
 
-        It costs one small all-reduce a step. Only per-sample stages and `to_device` may follow it.
+        The ranks vote a step ahead, so the loop does not wait. Only per-sample stages and `to_device` may follow it.
 
         Args:
             until: "first" ends when any rank runs out, and the others' last items go unseen. "last"

@@ -65,6 +65,7 @@ class TextMethods(Chain):
         whole: bool = False,
         window: int = 4096,
         on_error: OnError | None = None,
+        documents: bool = False,
     ) -> Self:
         """Join token sequences and cut them into blocks of `length`. The pipeline is then not countable.
 
@@ -83,6 +84,8 @@ class TextMethods(Chain):
             whole: Cut no sample: fit each `window` of them into padded blocks. A block's "samples" lists
                 their other fields, in the order of their tokens. One that is too long is an error, which
                 `on_error` may skip.
+            documents: Add "__documents__", which names the block's documents in order, each as (file, key) or as
+                its index in a dataset.
 
         >>> [block["input_ids"].tolist() for block in sl.mock([5, 6, 7], 2).pack(5, eos=1)]
         [[5, 6, 7, 1, 5], [6, 7, 1, 0, 0]]
@@ -90,7 +93,7 @@ class TextMethods(Chain):
         [[5, 6, 7, 1, 0], [5, 6, 7, 1, 0]]
         """
         options: dict[str, Any] = {"field": field, "bos": bos, "eos": eos, "pad_id": pad_id}
-        options |= {"boundaries": boundaries, "per_token": per_token, "on_error": on_error}
+        options |= {"boundaries": boundaries, "per_token": per_token, "on_error": on_error, "documents": documents}
         if whole and last != "pad":
             raise UsageError("With whole=True any block may be padded and none is dropped. Leave out last=.")
         return self.compose(

@@ -6,11 +6,13 @@ import pickle
 import traceback
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from shardline.engine.merging import merge_states
 from shardline.pipeline import Pipeline
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.stages import EndTogether, Parallel, SampleStage, ToDevice, WithLength
@@ -87,19 +89,24 @@ def resume(subject: Subject) -> None:
 
 
 def reshard(subject: Subject) -> None:
-    """Rank 0's state gives any world size the rest of the epoch once"""
+    """The ranks' merged state gives any world size the rest of the epoch once"""
     if not subject.resumable or not subject.world_sizes:
         return
     sizes = [*subject.world_sizes, 1]
     for old, new in zip(sizes, sizes[1:] + sizes[:1]):
         passes = [subject.unbroken(rank, old) for rank in range(old)]
-        states, steps = subject.states(0, old), len(passes[0])
+        states, steps = [subject.states(rank, old) for rank in range(old)], len(passes[0])
         for step in sorted({1, steps // 2, steps - 1} & set(range(1, steps + 1))):
-            if not states[step]["countable"]:
+            own = [each[min(step, len(items))] for each, items in zip(states, passes)]
+            if not own[0]["countable"] and not subject.can_be_dealt_afresh():
+                with at(f"a pipeline that must be replayed, saved on {old} ranks and loaded on {new}"):
+                    _refuses(StateError, partial(_loaded, subject, merge_states(own), 0, new))
                 return
-            with at(f"{step} steps on {old} ranks, and the rest on {new}"):
-                rest = [subject.read(_loaded(subject, states[step], rank, new)) for rank in range(new)]
-                subject.covers(item for items in (*(items[:step] for items in passes), *rest) for item in items)
+            # Rank 0's state is enough where the pipeline is countable.
+            for state in [merge_states(own), *own[: own[0]["countable"]]]:
+                with at(f"{step} steps on {old} ranks, and the rest on {new}"):
+                    rest = [subject.read(_loaded(subject, state, rank, new)) for rank in range(new)]
+                    subject.covers(item for items in (*(items[:step] for items in passes), *rest) for item in items)
 
 
 def pickling(subject: Subject) -> None:

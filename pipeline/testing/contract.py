@@ -41,7 +41,7 @@ def check(
     | length | `len()`, if there is one, is exact. Ranks take equal steps, or a warning says that they do not. |
     | order | A second build, a second epoch and a pool of threads give the same items, bit for bit. |
     | resume | A state saved as JSON at any step resumes with the same items. |
-    | reshard | If it is countable, rank 0's state gives another world size the rest of the epoch once. |
+    | reshard | The merged state gives another world size the rest of the epoch once. A generator is refused. |
     | pickling | A pickled copy gives the same items. |
     | early_exit | A `break` leaves no thread or process, and the next pass starts afresh. |
     | loader | A plain DataLoader with two workers on each rank gives each sample once. |

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from shardline.pipeline import Pipeline
+from shardline.engine.driver import Driver
+from shardline.engine.planning.promises import RESHARD
+from shardline.pipeline import Pipeline, assembly_of
 from shardline.sources.errors import ShardlineError, UsageError
 from shardline.stages.batch import Collating, Unbatch
 from shardline.stages.collate import PAD, uncollate
@@ -76,6 +78,11 @@ class Subject:
             with at(f"rank {rank} of {world_size} in epoch {epoch}"):
                 self._passes[key] = self.read(self.build(*key))
         return self._passes[key]
+
+    def can_be_dealt_afresh(self) -> bool:
+        """Whether its plan promises that of the rest of an epoch."""
+        driver = Driver(assembly_of(self.build()))
+        return driver.plan(driver.fresh(0).layout).root.promises.holds(RESHARD)
 
     def states(self, rank: int, world_size: int) -> list[dict[str, Any]]:
         """The state, by way of JSON, before the first item, after each, and after the loop."""

@@ -177,7 +177,7 @@ def _by_shards(catalog: ShardCatalog, parts: Parts, size: int, drop_last: bool) 
     every = lane_portions(len(sizes), Layout(), 0, 0, *parts.seeds)
     samples, amounts = np.zeros(world_size), np.zeros(world_size)
     for lane in range(lanes):
-        for part, _, stride in deal_parts(every, lane, lanes):
+        for part, _, stride, *_ in deal_parts(every, lane, lanes):
             samples[lane % world_size] += counts[part] / stride
             amounts[lane % world_size] += sizes[part]
     ranks = [

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from shardline.pipeline import Pipeline
+from shardline.pipeline import Pipeline, assembly_of
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.sources.extras import require
 from shardline.stages.base.stage import walk
-from shardline.stages.batch import gives_batches
+from shardline.stages.batch import Batch, gives_batches
+from shardline.stages.epochs import EndTogether
 from shardline.stages.text.fields import BOUNDS, MASK, POSITIONS, TOKENS
 from shardline.stages.text.packing import Packing
 from shardline.trainers.all_ranks import AllRanks
@@ -53,7 +54,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         if not gives_batches(pipeline.stages):
             collate = self._get_collator_with_removed_columns(self.data_collator, description="Training")
             drop_last = self.args.dataloader_drop_last
-            pipeline = pipeline.batched(self._train_batch_size, collate=collate, drop_last=drop_last)
+            pipeline = _batched(pipeline, Batch(self._train_batch_size, collate=collate, drop_last=drop_last))
         self._batches = _Batches(pipeline, self)
         return self._batches
 
@@ -125,6 +126,17 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         if self._batches is not None:
             self.state.stateful_callbacks[_KEY] = self._batches.state_dict()
         super()._save_checkpoint(*args, **kwargs)
+
+
+def _batched(pipeline: Pipeline, batch: Batch) -> Pipeline:
+    """The pipeline with `batch` as its last stage, or before `end_together`, which must see the steps."""
+    stages = assembly_of(pipeline).given
+    at = next((number for number, stage in enumerate(stages) if isinstance(stage, EndTogether)), None)
+    if at is None:
+        return pipeline.compose(batch)
+    batched = Pipeline(*stages[:at], batch, *stages[at:])
+    batched.set_epoch(pipeline.epoch)
+    return batched
 
 
 def _keeping_boundaries(collate: Any, samples: list[Any]) -> Any:

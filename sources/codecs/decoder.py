@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,12 @@ from shardline.sources.scope import current
 
 Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
 """Gives room in the batch for a chunk: a C-contiguous `uint8` array of shape (samples, *shape)."""
+
+
+class Failed(NamedTuple):
+    """What `decode_all` gives for a field that does not decode, so that the others need not be decoded again."""
+
+    error: Exception
 
 
 class Decoder:
@@ -31,7 +37,10 @@ class Decoder:
         raise NotImplementedError
 
     def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
-        """The same values as `decode` gives. If it raises, the engine finds the culprit with `decode`."""
+        """The same values as `decode` gives. An exception may stand in the place of one, as a `Failed`.
+
+        If it raises, the engine finds the culprit with `decode`.
+        """
         return [self.decode(data, seed, limits) for data, seed in zip(fields, seeds.tolist())]
 
     def __call__(self, data: bytes, seed: int | None = None) -> Any:

@@ -31,7 +31,8 @@ class ScannedCatalog(Catalog):
 
     def __init__(self, storage: Storage, files: Sequence[File], facts: dict[str, Any]) -> None:
         self._storage, self._files, self._facts = storage, files, facts
-        self.names = [file.name for file in files]
+        self.names, self.urls = [file.name for file in files], [file.url for file in files]
+        self.sizes = [file.size or 0 for file in files]
         self.resumable = all(storage.seekable(file.url) for file in files)
         self.direct = all(file.plain and storage.is_local(file.url) for file in files)
         if all(file.size is not None for file in files):
@@ -39,6 +40,12 @@ class ScannedCatalog(Catalog):
         if empty := [file.name for file in files if file.size == 0]:
             message = f"Empty files: {len(empty)} of {len(files)}, such as {empty[0]}. Did an export or a copy fail?"
             warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+    def progress(self, part: int, cursor: int) -> float:
+        file = self._files[part]
+        return (
+            max(cursor - file.first_key, 0) / file.size if file.plain and file.size else super().progress(part, cursor)
+        )
 
     def describe(self) -> dict[str, Any]:
         return {**self._facts, **describe_files(self._files), "parts": len(self.names)}

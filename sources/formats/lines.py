@@ -121,9 +121,16 @@ class _LinesCatalog(ScannedCatalog):
             else:
                 self._parts += [_Part(file, charset, at, at + step) for at in range(0, file.size, step)]
         self.names = [part.file.name for part in self._parts]
+        self.sizes = [min(part.stop, part.file.size or 0) - part.start for part in self._parts]
         if all(part.charset for part in self._parts):
             self.sharing_remedy = ""  # A part is a small piece of the data.
         self._counted: dict[str, dict[int, int]] = {}  # by URL and offset, the lines before that offset
+
+    def progress(self, part: int, cursor: int) -> float:
+        file, _, start, _ = self._parts[part]
+        if not file.plain:
+            return Catalog.progress(self, part, cursor)
+        return min(max(cursor - file.first_key - start, 0) / max(int(self.sizes[part]), 1), 1.0)
 
     def scan(self, part: int, cursor: int) -> Reading:
         file, charset, start, stop = chosen = self._parts[part]

@@ -99,6 +99,7 @@ class _Tables(Catalog):
                 key += group.rows
         self.names = [table.file.name for table, _, _ in self._parts]
         self.counts = np.array([-(-group.rows // self._unit) for _, group, _ in self._parts], np.int64)
+        self.urls = [file.url for file in self._files]
         self.nbytes = sum(file.size or 0 for file in self._files)
 
     def describe(self) -> dict[str, Any]:

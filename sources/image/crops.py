@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardline.sources.codecs.decoder import Allocate
-from shardline.sources.errors import UsageError
+from shardline.sources.codecs.decoder import Allocate, Failed
+from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import Seeds
 from shardline.sources.image import _random_crop, _resample, deep, jpeg, pillow
 from shardline.sources.image.geometry import Box, Pixels, centred, fit_shorter_side
@@ -53,12 +53,21 @@ class Crop(ImageDecoder):
         if isinstance(self.size, int):
             return super().decode_all(fields, seeds, limits, allocate)
         room = allocate((*self.size, 3))
-        jobs: list[jpeg.Job] = []
-        for data, seed, out in zip(fields, seeds.tolist(), room, strict=True):
-            self._begin(data, seed, limits, out, jobs)
-        if jobs:
-            jpeg.decode_resized(jobs, limits, self.truncated)
-        return list(torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0))
+        jobs, owners, failed = list[jpeg.Job](), list[int](), dict[int, Failed]()
+        for number, (data, seed, out) in enumerate(zip(fields, seeds.tolist(), room, strict=True)):
+            try:
+                self._begin(data, seed, limits, out, jobs)
+            except DataError as error:
+                failed[number] = Failed(error)
+            owners += [number] * (len(jobs) - len(owners))
+        waiting = iter(jobs)
+        while operator.length_hint(waiting):
+            try:
+                jpeg.decode_resized(waiting, limits, self.truncated)
+            except DataError as error:
+                failed[owners[-1 - operator.length_hint(waiting)]] = Failed(error)
+        images = torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0)
+        return [failed.get(number, image) for number, image in enumerate(images)] if failed else list(images)
 
     def _begin(self, data: bytes, seed: int, limits: Limits, out: Pixels | None, jobs: list[jpeg.Job]) -> Pixels:
         """The output. It is filled now, or, for an ordinary JPEG, by a job that is added to `jobs`."""

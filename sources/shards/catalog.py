@@ -31,6 +31,8 @@ from shardline.sources.shards.shard import Index, IndexedShard
 from shardline.sources.shards.sidecar import COMPRESSED
 from shardline.sources.storage import Storage, redact
 
+_MOST_MEASURED = 512  # Orders rest on it.
+
 
 def _block(samples: int, nbytes: int, most_bytes: int) -> int:
     """The samples in a block. These constants fix the order.
@@ -111,6 +113,17 @@ class ShardCatalog(Catalog):
             if self._storage.seekable(self.urls[part]):
                 return self._storage.stat(self.urls[part]).size
         return None
+
+    @cached_property
+    def sizes(self) -> Any:
+        """Each costs a request, and very many shards even out by their number."""
+        if len(self.urls) > _MOST_MEASURED:
+            return None
+        return [size or 0 for size in concurrently(self._size, range(len(self.urls)))]
+
+    def progress(self, part: int, cursor: int) -> float:
+        size = self.sizes[part] if self.sizes and self._basenames[part].endswith(".tar") else 0
+        return min(cursor / size, 1.0) if size else super().progress(part, cursor)
 
     def scan(self, part: int, cursor: int) -> Reading:
         return tar.scan(self._storage, self.urls[part], self._options, cursor)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shardline.sources.errors import DataError, UsageError
 
-OnError = Literal["raise", "warn", "skip"] | Callable[[DataError], object]
+OnError = Literal["raise", "warn", "skip", "replace"] | Callable[[DataError], object]
 
 
 def brief(value: Any) -> str:
@@ -44,5 +44,5 @@ def check_function(name: str, value: Any) -> None:
 
 def check_on_error(on_error: object) -> None:
     """Raise `UsageError` unless this is None or a valid `on_error`."""
-    if on_error not in (None, "raise", "warn", "skip") and not callable(on_error):
-        raise UsageError(f'on_error must be "raise", "warn", "skip" or a function, not {on_error!r}.')
+    if on_error not in (None, "raise", "warn", "skip", "replace") and not callable(on_error):
+        raise UsageError(f'on_error must be "raise", "warn", "skip", "replace" or a function, not {on_error!r}.')

@@ -55,12 +55,17 @@ def _give_back(idle: weakref.ref[deque[NDArray[np.uint8]]], owner: NDArray[np.ui
 
 
 class BatchBuffers:
-    """The image buffers of one batch of `count` samples, which several threads fill."""
+    """The image buffers of one batch of `count` samples, which several threads fill.
+
+    Attributes:
+        vacant: The rows whose own sample was lost, so that its replacement may be copied there.
+    """
 
     def __init__(self, pool: BufferPool, count: int) -> None:
         self._pool, self._count = pool, count
         self._arrays: dict[tuple[str, tuple[int, ...]], NDArray[np.uint8]] = {}
         self._lock = threading.Lock()
+        self.vacant: Sequence[int] = ()
 
     def part(self, field: str, shape: tuple[int, ...], start: int, count: int) -> NDArray[np.uint8]:
         """Where `count` samples' images go."""
@@ -76,9 +81,12 @@ class BatchBuffers:
                 (_, height, width, channels), (size, row, pixel, _) = array.shape, array.strides
                 layout, start = ((channels, height, width), (1, row, pixel)), array.ctypes.data
                 if all(
-                    image.data_ptr() == start + number * size and (image.shape, image.stride()) == layout
+                    (image.data_ptr() == start + number * size and (image.shape, image.stride()) == layout)
+                    or (number in self.vacant and image.shape == layout[0] and image.dtype == images[0].dtype)
                     for number, image in enumerate(images)
                 ):
+                    for number in self.vacant:
+                        array[number] = images[number].permute(1, 2, 0).numpy()
                     return array
         return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -35,6 +35,17 @@ class ShuffleShards(Directive):
 @dataclass(frozen=True, eq=False, repr=False)
 class ResampleShards(Directive):
     """Draw shards with replacement, for ever. See `Pipeline.resample_shards`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RepeatSamples(Directive):
+    """Give several copies of each sample, to different ranks. See `Pipeline.repeat_samples`."""
+
+    copies: int
+    shorten: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("The number of copies", self.copies)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,7 +121,7 @@ class Listed(Source):
 
     def signature(self) -> str:
         manner = "resampled" if self.find(ResampleShards) else "shuffled" if self.shuffles() else "in order"
-        return f"{type(self).__name__}, {manner}"
+        return f"{type(self).__name__}, {manner}" + (f", {copies!r}" if (copies := self.find(RepeatSamples)) else "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,6 +143,14 @@ class Files(Listed):
             raise UsageError(f"Expected a path, a URL or a list of them, not {type(self.urls).__name__}.") from None
         # A set's order differs from process to process, and ranks must agree.
         object.__setattr__(self, "urls", tuple(sorted(urls) if isinstance(self.urls, (set, frozenset)) else urls))
+
+    def limited_to(self, urls: Sequence[str]) -> Files:
+        """The source with only the first of its files, which are these."""
+        limited = copy.copy(self)
+        object.__setattr__(limited, "urls", tuple(urls))
+        if isinstance(counts := getattr(self, "counts", None), (list, tuple)):
+            object.__setattr__(limited, "counts", counts[: len(urls)])
+        return limited
 
     def storage_settings(self) -> dict[str, Any]:
         """The arguments of the `Storage` that the source reads through."""

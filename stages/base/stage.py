@@ -13,6 +13,7 @@ from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers, spread
 from shardline.stages.base.arguments import OnError, brief, check_on_error
 from shardline.stages.base.buffers import Work
+from shardline.stages.base.credits import Credit, source_of
 from shardline.stages.base.items import Items, as_list
 from shardline.stages.base.randomness import current_scope
 from shardline.stages.base.values import fingerprints
@@ -82,6 +83,14 @@ class Fallible(PipelineStage):
 
     def __post_init__(self) -> None:
         check_on_error(self.on_error)
+
+
+class PartlyDone(Exception):
+    """From a `stage` that has done all its values but those with `errors`, and need not be run again to find them."""
+
+    def __init__(self, stage: object, results: list[Any], errors: dict[int, Exception]) -> None:
+        super().__init__(*errors.values())
+        self.stage, self.results, self.errors = stage, results, errors
 
 
 class SampleStage(Fallible):
@@ -176,10 +185,21 @@ class WindowStage(PipelineStage):
         made = iter(fingerprints([value for value, number in zip(values, numbers) if number is None]))
         marks = np.array([next(made) if number is None else alike[number] for number in numbers], int)
         labels = [None if number is None else labels[number] for number in numbers]
-        return Items(values, spread(seed, np.arange(len(values))), labels, spread(window.digest(), marks))
+        credits = _credits(as_list(window.credits), numbers)
+        return Items(values, spread(seed, np.arange(len(values))), labels, spread(window.digest(), marks), credits)
 
     def signature(self) -> str:
         return f"{type(self).__name__}(window={self.window})"
+
+
+def _credits(given: list[Credit], numbers: list[int | None]) -> list[Credit]:
+    """An item that is passed on keeps its credit, once. The first new one gets those of all that are not passed on."""
+    passed, credits = set(numbers), []
+    unspent: dict[int | None, Credit] = {None: [each for n, each in enumerate(given) if n not in passed]}
+    unspent |= dict(enumerate(given))
+    for number in numbers:
+        credits.append(unspent.pop(number, ~source_of(given[number or 0])))
+    return credits
 
 
 class Reordering(WindowStage):

@@ -54,7 +54,7 @@ class Pair(Reordering):
                     f"with which it was not mixed. {tag.unpaired}"
                 )
         pairs = [(value, values[other]) for value, other in zip(values, others)]
-        return Items(pairs, window.seeds, paired, window.own_ids)
+        return Items(pairs, window.seeds, paired, window.own_ids, window.own_credits)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from shardline.stages.base.arguments import brief
 from shardline.stages.samples import find_field
 
 TOKENS, MASK, POSITIONS, BOUNDS, SAMPLES = "input_ids", "attention_mask", "position_ids", "cu_seqlens", "samples"
+DOCUMENTS = "__documents__"
 
 
 def as_sample(value: Any, field: str) -> Mapping[str, Any]:

@@ -14,10 +14,12 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_choice, check_count
 from shardline.stages.base.buffers import Work
-from shardline.stages.base.items import Items
+from shardline.stages.base.credits import with_tokens
+from shardline.stages.base.items import Items, Padding, as_list
 from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage, SampleStage, WindowStage
 from shardline.stages.text.fields import (
     BOUNDS,
+    DOCUMENTS,
     MASK,
     POSITIONS,
     SAMPLES,
@@ -67,6 +69,7 @@ class Packing(Fallible, Composite):
     pad_id: int = 0
     boundaries: bool = False
     per_token: Mapping[str, Fill] | None = None
+    documents: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -222,7 +225,9 @@ class PackWhole(Packing, WindowStage):
         return *super().parts(), _Blocks(self)
 
     def arrange(self, window: Items, seed: int) -> Items:
-        bins = best_fit(self.sizes(window.values), int(self.length))
+        sizes = self.sizes(window.values)
+        bins = best_fit(sizes, int(self.length))
+        window = window.crediting(list(map(with_tokens, as_list(window.credits), sizes.tolist())))
         # The fit opens its bins from the longest sample down, which would be a cycle in the training data.
         return Items.grouping([window.pick(np.sort(bins[at])) for at in permutation(len(bins), seed).tolist()])
 
@@ -234,7 +239,18 @@ class _Blocks(Part):
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         stage = self.owner
-        return [stage.blocks(stage.joined(g.values))[0] | {SAMPLES: [each[-1] for each in g.values]} for g in values]
+        blocks = [stage.blocks(stage.joined(g.values))[0] | {SAMPLES: [each[-1] for each in g.values]} for g in values]
+        return (
+            [b | {DOCUMENTS: names_of(as_list(g.labels))} for b, g in zip(blocks, values)]
+            if stage.documents
+            else blocks
+        )
+
+
+def names_of(labels: list[Any]) -> list[Any]:
+    """Labels as users see them: (file, key), or an index in a dataset."""
+    own = (label.of if isinstance(label, Padding) else label for label in labels)
+    return [tuple(label[:2]) if isinstance(label, tuple) else label for label in own]
 
 
 def best_fit(sizes: Numbers, capacity: int) -> list[list[int]]:

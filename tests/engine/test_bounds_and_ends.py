@@ -139,7 +139,7 @@ def test_empty_shards_are_an_error_only_in_an_endless_pass(tmp_path):
 
 def test_one_mask_marks_every_kind_of_padding(monkeypatch):
     votes = iter([1, 1, 0] * 3)
-    monkeypatch.setattr("shardline.engine.operators.delivery.Together._ranks_with_an_item", lambda *_: next(votes))
+    monkeypatch.setattr("shardline.engine.operators.delivery.Together._vote", lambda *_: votes.__next__)
     rows = sl.dataset([{"x": n} for n in range(3)]).select(bool)
     own, filler = rows.batched(4, pad=True).end_together("last")
     assert own["__pad__"].tolist() == [False, False, False, True] and filler["__pad__"].tolist() == [True] * 4

@@ -13,6 +13,7 @@ import surface
 from shardsets import seeds
 
 import shardline as sl
+from shardline.engine.running.chunks import bare
 from shardline.engine.state import State
 
 HERE = Path(__file__).parent
@@ -39,7 +40,7 @@ def comparable(state):
     """A state in today's format, less its checks. Notes are left out too: they depend on how far it read ahead."""
 
     state = state and State.from_json(state).unchecked().to_json()
-    return state and state | {"notes": None}
+    return state and state | {"notes": None, "position": bare(state["position"])}
 
 
 def ran_on_in_the_release(tree, folder):

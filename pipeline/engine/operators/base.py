@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.ordering.spans import Spans
 from shardline.engine.planning.plan import Node
-from shardline.engine.running.chunks import END, NOTHING, After, Chunk, Chunks, Mark, Position
+from shardline.engine.running.chunks import END, NOTHING, After, Chunk, Chunks, Mark, Position, bare
 from shardline.sources.errors import ShardlineError, StateError
 from shardline.sources.hashing import derive
 from shardline.stages.base.items import Items
@@ -33,6 +35,47 @@ def own_seed(node: Node, reader: Reader, *parts: int | str) -> int:
 def history_key(node: Node, reader: Reader, name: str = "") -> Hashable:
     """Names what a node records in the history. It is the same for every reader and layout."""
     return node.number, reader.path, name or node.kind
+
+
+def carry_key(node: Node, reader: Reader, name: str = "") -> str:
+    """Names what a node leaves to another layout. Unlike its number, it stays when a `map` is added at a resume."""
+    return f"{path_key(reader)}{name}:{node.name}"
+
+
+def path_key(reader: Reader) -> str:
+    """How the `carry_key` of every operator that this reader leads to begins."""
+    return "/" + "".join(f"{step}/" for step in reader.path)
+
+
+def whereabouts(operator: Operator) -> list[Any]:
+    """What it takes to bind an operator again by itself."""
+    reader = operator.reader
+    return [operator.node.name, reader.lane, reader.lanes, reader.rotation % reader.layout.lanes, list(reader.path)]
+
+
+def leave(operator: Operator, at: Position, left: Leftovers) -> None:
+    """Note what an operator has not given at a position of its stream."""
+    if at == END:
+        operator.leave_nothing(left)
+    else:
+        operator.leave(_opened(operator, at), left)
+
+
+def shares_at(operator: Operator, at: Position) -> dict[str, Any]:
+    """The shares of a `Carry` that an operator still needs, to go on from a position of its stream."""
+    return {} if at == END or operator.reader.carry is None else operator.share_at(_opened(operator, at))
+
+
+def _opened(operator: Operator, at: Position) -> Position:
+    return (operator.seek(at) if at else None) if operator.countable else at
+
+
+def count_passes(node: Node, times: float, left: Leftovers) -> None:
+    """Note that all of a node's items were given, so many `times`."""
+    if node.kind == "read":
+        left.passes[node.number] += times
+    for upstream in node.inputs:
+        count_passes(upstream, times * ((node.stage.epochs or 1) if node.kind == "cycles" else 1), left)
 
 
 def as_check(digest: int) -> str:
@@ -77,6 +120,40 @@ class Operator:
     def mark_delivered(self, taken: Spans) -> None:
         """If countable: record in the reader's history that these items were delivered."""
         self.upstream.mark_delivered(taken)
+
+    def inputs_at(self, at: Position) -> Sequence[tuple[Operator, Position]]:
+        """The operators that `chunks(at)` opens, now or later, and where."""
+        return [(self.upstream, at)]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        """Note all that `chunks(at)` would give, without reading anything."""
+        for operator, position in self.inputs_at(at):
+            leave(operator, position, left)
+
+    def leave_nothing(self, left: Leftovers) -> None:
+        """Note that its stream has ended."""
+        count_passes(self.node, 1 / self.reader.lanes, left)
+
+    def share_at(self, at: Position) -> dict[str, Any]:
+        """The shares of the reader's carry that `chunks(at)` needs."""
+        return {k: v for operator, position in self.inputs_at(at) for k, v in shares_at(operator, position).items()}
+
+    def held_at(self, at: Position) -> Items:
+        """If it can hold items: those that it holds at `at`, read again."""
+        raise NotImplementedError
+
+    def leave_held(self, at: Position, count: int | None, left: Leftovers) -> None:
+        """Note a remnant: the `count` items that `held_at(at)` gives."""
+        reader, node = self.reader, self.node
+        if count is None:
+            left.obstacle = (
+                f"The state is from a release that did not note what {node.stage!r} held. Resume on the same world "
+                "size, and save again once every open window has been finished."
+            )
+        elif count:
+            carried = reader.carry and reader.carry.to_json(self.share_at(at), path_key(reader))
+            remnant = [whereabouts(self), bare(at), carried]
+            left.records.append(["held", carry_key(node, reader, "held"), [remnant, 0, count]])
 
     def open(self, at: Position = None) -> Stream:
         """A stream of everything after `at`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, repeat
@@ -16,7 +15,8 @@ from shardline.engine.ordering.spans import Spans, union
 from shardline.engine.planning.plan import Node
 from shardline.engine.planning.promises import POSITION
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
-from shardline.stages.base.items import Items, Padding, as_list, key_of
+from shardline.stages.base.credits import source_of
+from shardline.stages.base.items import Items, as_list, duplicate, repeat_of
 
 _SMALL_BATCHES = 256
 
@@ -55,6 +55,9 @@ class Groups(Operator):
         edges = np.array(list(map(self._samples, taken.ravel().tolist())), int)
         self.upstream.mark_delivered(union([edges.reshape(-1, 2)]))
 
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, at and at[0])]
+
     def _sizes(self, given: int) -> Iterator[int]:
         if (steps := self._steps) is None:
             return repeat(self._stage.size)
@@ -82,6 +85,10 @@ class Groups(Operator):
 
     def _take(self, stream: Stream, size: int) -> Items | None:
         group, stage, reader = stream.take(size), self._stage, self.reader
+        while self.node.inputs[0].keeps_turns and group.holes():  # A lane that has ended leaves its places empty.
+            if group := Chunk(group).without_holes().items:
+                break
+            group = stream.take(0 if stage.drop_last else size)
         if len(group) == stage.size:
             return group
         if stage.drop_last or (size and not group):
@@ -90,13 +97,14 @@ class Groups(Operator):
             return group
         source = group
         if not group:  # This rank has no sample left, so it repeats the epoch's first.
-            with self._input(reader.alone()._replace(lane=reader.rotation % reader.lanes)).open() as first:
+            whole = reader.alone() if reader.carry is None else reader.afresh()
+            with self._input(whole._replace(lane=whole.rotation % whole.lanes)).open() as first:
                 source = first.take(1)
         padding = source.pick(np.arange(stage.size - len(group)) % len(source))
         # Later stages may change a sample in place, so each repeat is a copy.
-        values = [copy.deepcopy(value) for value in as_list(padding.values)]
-        labels = [Padding("the padding", key_of(label), label) for label in as_list(padding.labels)]
-        return Items.join([group, Items(values, padding.seeds, labels)])
+        values = list(map(duplicate, as_list(padding.values)))
+        labels = list(map(repeat_of, as_list(padding.labels)))
+        return Items.join([group, Items(values, padding.seeds, labels, None, [~source_of(c) for c in padding.credits])])
 
 
 def _after(marks: list[Mark], given: int, taken: int) -> Position:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from shardline.engine.operators.base import Input, Operator
+from shardline.engine.operators.base import Input, Operator, Stream
 from shardline.engine.operators.reader import Reader
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
 from shardline.engine.running.faults import Fault
 from shardline.engine.running.movers import mover_for
-from shardline.engine.voting import count_votes
+from shardline.engine.voting import cast_vote
 from shardline.sources.errors import DataError, UsageError
-from shardline.stages.base.items import Items, as_list
+from shardline.stages.base.items import Items, as_list, duplicate
 from shardline.stages.collate import marked_as_padding
 
 
@@ -28,42 +28,68 @@ class Together(Operator):
         super().__init__(node, reader)
         self._input, self.upstream = upstream, upstream(reader)
 
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, at and at[0])]
+
     def chunks(self, at: Position) -> Chunks:
         position, before = at or (None, None)
         latest: Mark = lambda: before  # noqa: E731
-        until, filler = self.node.stage.until, None
+        until, filler, alone = self.node.stage.until, None, self.reader.lanes == 1
         masked = any(node.kind == "batch" and node.stage.pad for node in self.node.walk())
         with self.upstream.open(position) as stream:
+            coming: _Step | None = None
             while True:
-                mark, chunk = stream.mark, stream.pull(1)
-                if self._ranks_with_an_item(chunk is not None) < (self.reader.lanes if until == "first" else 1):
+                start, chunk, end, count_votes = coming or self._ask(stream)
+                if count_votes() < (self.reader.lanes if until == "first" else 1):
                     return
-                if chunk:
-                    items, latest = chunk.items, mark
+                # The next vote is cast before this step begins, and is counted while it runs.
+                coming = None if alone else self._ask(stream)
+                is_own = chunk is not None and not self._is_hole(chunk)
+                if chunk and is_own:
+                    items, latest = chunk.items, start
                 else:
                     filler = filler or self._filler(latest())
-                    items = filler.holding(copy.deepcopy(filler.values))
+                    items = filler.holding(duplicate(as_list(filler.values))).crediting([[]])
                 if until == "last":
-                    items = items.holding([marked_as_padding(as_list(items.values)[0], chunk is None, masked)])
-                yield Chunk(items, partial(_after, stream.mark, latest))
+                    items = items.holding([marked_as_padding(as_list(items.values)[0], not is_own, masked)])
+                yield Chunk(items, partial(_after, end, latest))
+                del chunk, items
+
+    def _ask(self, stream: Stream) -> _Step:
+        """Take the next item, and vote on it. An error is raised when that item is due."""
+        start, (chunk, error) = stream.mark, stream.gather(1)
+        if error is not None:
+            return start, None, start, partial(_raise, error)
+        goes_on = chunk is not None and not (self.node.stage.until == "first" and self._is_hole(chunk))
+        return start, chunk, stream.mark, self._vote(goes_on)
+
+    def _is_hole(self, chunk: Chunk) -> bool:
+        """Whether it is the turn of a lane that has ended."""
+        return self.node.inputs[0].keeps_turns and bool(chunk.items.holes())
 
     def _filler(self, latest: Position) -> Items:
         """This rank's last item, read again, or another rank's first if it had none."""
-        others = (self._input(self.reader._replace(lane=rank)) for rank in range(self.reader.lanes))
-        with self.upstream.open(latest) as stream:
-            items = stream.take(1)
-        while not items and (other := next(others, None)):
-            with other.open() as stream:
-                items = stream.take(1)
-        if not items:
-            raise UsageError(
-                'end_together("last") has no item to repeat on this rank. Give all ranks the same filters.'
-            )
-        return items
+        # After a change of layout, this rank may not have what it takes to read its own again.
+        reader = self.reader.afresh() if self.reader.carry or self.reader.plan.elastic else self.reader
+        others = (self._input(reader._replace(lane=rank)).open() for rank in range(reader.lanes))
+        for stream in chain([self.upstream.open(latest)] if reader is self.reader else [], others):
+            with stream:
+                while chunk := stream.pull(1):
+                    if not self._is_hole(chunk):
+                        return chunk.items
+        raise UsageError('end_together("last") has no item to repeat on this rank. Give all ranks the same filters.')
 
-    def _ranks_with_an_item(self, mine: bool) -> int:
+    def _vote(self, mine: bool) -> Callable[[], int]:
         ranks = self.reader.lanes
-        return count_votes(mine, ranks, self.reader.runtime.group, self.node.stage.timeout) if ranks > 1 else int(mine)
+        return cast_vote(mine, ranks, self.reader.runtime.group, self.node.stage.timeout) if ranks > 1 else lambda: mine
+
+
+_Step = tuple[Mark, Chunk | None, Mark, Callable[[], int]]
+"""The position before an item, the item if there is one, the position after it, and how many ranks have one."""
+
+
+def _raise(error: Exception) -> int:
+    raise error
 
 
 def _after(now: Mark, latest: Mark, taken: int) -> Position:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
-from shardline.engine.operators.base import Input, Operator, Stream, history_key
+from shardline.engine.operators.base import Input, Operator, Stream, carry_key, count_passes, history_key, whereabouts
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS, share
 from shardline.engine.ordering.spans import Spans, measure, span, union, within
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position
 from shardline.stages.inputs.indices import Mock
 
+_FEW_BLOCKS = 20
 _QUICK = ("read", "lanes", "samples", "batch", "shuffle", "device")
 
 
@@ -43,8 +46,19 @@ class Cut(Operator):
         self.reader.history.add(history_key(self.node, self.reader, "cut"), measure(seen))
         self.upstream.mark_delivered(seen)
 
+    def _position(self, at: Position) -> Position:
+        return at or (self.seek(0) if self.countable else (None, 0))
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, self._position(at)[0])]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        key, carry = carry_key(self.node, self.reader, "cut"), self.reader.carry
+        left.records.append(["most", key, (carry.facts.get(key, 0) if carry else 0) + self._position(at)[1]])
+        super().leave(at, left)
+
     def chunks(self, at: Position) -> Chunks:
-        position, seen = at or (self.seek(0) if self.countable else (None, 0))
+        position, seen = self._position(at)
         with self.upstream.open(position) as stream:
             while seen < self._stop and (chunk := stream.pull(self._stop - seen)):
                 if seen + len(chunk.items) == self._stop and not at:
@@ -64,7 +78,8 @@ def _after(after: After, seen: int, first: int, step: int, taken: int) -> Positi
 
 def _passed_before(node: Node, reader: Reader) -> int:
     """How many items a rank had taken from the node's input under the epoch's earlier layouts."""
-    return sum(map(max, reader.history.before(history_key(node, reader, "cut"))))
+    carried: int = reader.carry.facts.get(carry_key(node, reader, "cut"), 0) if reader.carry else 0
+    return carried + sum(map(max, reader.history.before(history_key(node, reader, "cut"))))
 
 
 def sliced(node: Node, reader: Reader, upstream: Input) -> Operator:
@@ -93,7 +108,12 @@ class FixedEpoch(Cut):
     def _before_last_chunk(self, stream: Stream) -> None:
         """Warn if the epoch ends within its first cycle, before samples that no other epoch will reach either."""
         node, runtime = self.node, self.reader.runtime
-        if self.reader.history.earlier or node.promises.live_source or not (sources := self._unreached()):
+        if (
+            self.reader.history.earlier
+            or self.reader.carry
+            or node.promises.live_source
+            or not (sources := self._unreached())
+        ):
             return
         if (first := self._cycles.cycle(0).count) is None:
             first = ENDLESS * any(source.number not in runtime.reached for source in sources)
@@ -119,6 +139,37 @@ class FixedEpoch(Cut):
         return [node for node in sources if reached.get(node.number, "") in ("", "end" if alone else "")]
 
 
+def warn_of_padded_cycles(node: Node, reader: Reader, blocks: int) -> None:
+    """Hear that a packing stage has made so many blocks of all its input."""
+    if node.placement.cycled and blocks < _FEW_BLOCKS and not reader.plan.elastic:
+        reader.runtime.warn_once(
+            f"{node.stage!r} makes fewer than {_FEW_BLOCKS} blocks of {next(node.walk()).stage!r} on each reader, and "
+            "pads the last in every cycle, so its share of the tokens is below its weight. Pack after the mixture, "
+            'with by="input_ids", or pass lanes= and elastic=True, which packs across the cycles.'
+        )
+
+
+@dataclass
+class _Delivery:
+    """What one reader of an earlier layout took from its cycles, until it is traced to the sources."""
+
+    cycles: Cycles
+    taken: Spans
+    finished: int
+    begun: int
+    traced: bool = False
+
+
+def _leaves_nothing(node: Node) -> bool:
+    """Whether a cycle that every reader has finished is empty on any other layout."""
+    return all(
+        (inner.kind != "batch" or not inner.stage.drop_last)
+        and (inner.kind != "mix" or (inner.stage.until == "last" and not inner.stage.repeats))
+        and inner.kind not in ("slice", "epoch")
+        for inner in node.inputs[0].walk()
+    )
+
+
 class Cycles(Operator):
     """The input, bound afresh for each cycle. A position is [the cycle, the input's].
 
@@ -133,49 +184,97 @@ class Cycles(Operator):
         self._input, self._cycles = upstream, ENDLESS if cycles is None else cycles
         # A reader can be dealt nothing of a tiny source many times over.
         self.patience = 1000 + 32 * (reader.readers - 1)
-        # Cycles that an earlier layout began have less left. All later ones are as long as each other.
-        begun = max(map(max, reader.history.before(history_key(node, reader, "cycles"))), default=0)
-        self._dealt, self._steady, self._counted = [0], 1, False
-        for cycle in range(begun + 1):
-            bound = self.cycle(cycle)
+        # Earlier layouts have finished the cycles before the first. Those that they began have less left, and all
+        # later ones are as long as each other.
+        self._first, self._begun = self._traced()
+        self._carried, self._latest = 0, dict[int, Operator]()
+        if reader.carry:  # Without a fact, every lane had finished.
+            self._first, self._carried = fact = reader.carry.facts.get(carry_key(node, reader, "cycles"), (0, 0))
+            self._begun, self._cycles = self._carried, self._cycles if isinstance(fact, list) else 0
+        self._dealt, self._steady, self._counted, countable = [0], 1, False, True
+        for cycle in range(self._first, self._begun + 1):
+            bound = self._input(self._enter(cycle, reader, self._dealt[-1]))
             if bound.total is None:
                 self._dealt, self._steady = [0], 1
                 self.count = self.total = ENDLESS if self._cycles >= ENDLESS else None
                 return
-            if cycle < begun:
+            countable, self._latest = countable and bound.countable, self._latest or {cycle: bound}
+            if cycle < self._begun:
                 self._dealt.append(min(self._dealt[-1] + bound.total, ENDLESS))
             else:
                 self._steady = bound.total
         if not self._steady:
-            self._cycles = min(self._cycles, begun)
-        self.total, self.countable, self._counted = self._before(self._cycles), bound.countable, True
+            self._cycles = min(self._cycles, self._begun)
+        self.countable, self._counted = countable, True
+        self.total = self._before(self._cycles)
         self.count = reader.share(self.total)
+
+    def _traced(self) -> tuple[int, int]:
+        """The first cycle with anything left, and the first untouched one. Those between are put in the history."""
+        earlier = self.reader.history.before(history_key(self.node, self.reader, "cycles"))
+        deliveries: list[_Delivery] = earlier[-1] if earlier else []
+        begun = max((delivery.begun for delivery in deliveries), default=0)
+        first = min((each.finished for each in deliveries), default=0) if _leaves_nothing(self.node) else 0
+        for delivery in (delivery for delivery in deliveries if not delivery.traced):
+            old, taken, delivery.traced = delivery.cycles, delivery.taken, True
+            for cycle in range(first, delivery.begun):
+                old.cycle(cycle).mark_delivered(within(taken, old._mine_before(cycle), old._mine_before(cycle + 1)))
+        return first, begun
 
     def cycle(self, number: int) -> Operator:
         """The operator of one cycle."""
-        return self._input(self._enter(number, self.reader, self._before(number)))
+        if number not in self._latest:
+            self._latest = {number: self._input(self._enter(number, self.reader, self._before(number)))}
+        return self._latest[number]
+
+    def cycle_of_lane(self, number: int, lane: int) -> Operator:
+        """That of another lane, for a cycle in which no earlier layout had a part."""
+        return self._input(self._enter(number, self.reader._replace(lane=lane), self._before(number)))
 
     def _before(self, cycle: int) -> int:
         """The items of all readers before a cycle. Where those are unknown, one for each cycle."""
-        listed = min(cycle, len(self._dealt) - 1)
-        steady = ENDLESS if cycle >= ENDLESS and self._steady else (cycle - listed) * self._steady
+        later = max(cycle - self._first * self._counted, 0)
+        listed = min(later, len(self._dealt) - 1)
+        steady = ENDLESS if cycle >= ENDLESS and self._steady else (later - listed) * self._steady
         return min(self._dealt[listed] + steady, ENDLESS)
 
     def _enter(self, cycle: int, reader: Reader, dealt: int) -> Reader:
         """`reader`, which is this operator's or that of a source within it, in a cycle `dealt` items further on."""
-        path = self.reader.path
-        following = partial(self._enter, cycle + 1, dealt=self._before(cycle + 1) - self._before(cycle))
+        path, is_carried = self.reader.path, cycle < self._carried
         return reader._replace(
             path=(*path, self.node.placement.order_index, cycle, *reader.path[len(path) + 2 :]),
             rotation=reader.rotation + dealt,
-            following=following if cycle + 1 < self._cycles else None,
+            following=partial(self._enter_next, cycle) if cycle + 1 < self._cycles and not is_carried else None,
+            carry=reader.carry if is_carried else None,
         )
+
+    def _enter_next(self, cycle: int, reader: Reader) -> Reader:
+        return self._enter(cycle + 1, reader, self._before(cycle + 1) - self._before(cycle))
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        first, position = at or (self._first, None)
+        cycles = range(first, min(max(first + bool(at), self._begun), self._cycles))
+        return [(self.cycle(cycle), position if cycle == first else None) for cycle in cycles]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        first = min(at[0] if at else self._first, self._cycles)
+        untouched = min(max(first + bool(at), self._begun), self._cycles)
+        if self._cycles:
+            record = [whereabouts(self), first, untouched, self._cycles]
+            left.records.append(["cycles", carry_key(self.node, self.reader, "cycles"), record])
+        count_passes(self.node.inputs[0], first / self.reader.lanes, left)
+        super().leave(at, left)
 
     def _mine_before(self, cycle: int) -> int:
         return self.reader.share(self._before(cycle))
 
     def _cycle_of(self, number: int) -> int:
-        return bisect_right(range(self._cycles + 1), number, key=self._mine_before) - 1
+        # The guess spares most of a search among endless cycles.
+        near = max(self._begun + (number * self.reader.readers - self._dealt[-1]) // max(self._steady, 1), 0)
+        low, high = max(near - self.reader.readers - 1, 0), min(near + self.reader.readers + 1, self._cycles)
+        if low > high or not self._mine_before(low) <= number < self._mine_before(high):
+            low, high = 0, self._cycles + 1
+        return low + bisect_right(range(low, high), number, key=self._mine_before) - 1
 
     def seek(self, taken: int) -> Position:
         cycle = self._cycle_of(taken)
@@ -183,13 +282,13 @@ class Cycles(Operator):
 
     def mark_delivered(self, taken: Spans) -> None:
         # Cycles that were begun earlier are recorded by every reader, since this record replaces those.
-        begun = max(self._cycle_of(int(taken[-1, 1]) - 1) + 1 if len(taken) else 0, len(self._dealt) - 1)
-        self.reader.history.add(history_key(self.node, self.reader, "cycles"), begun)
-        for cycle in range(begun):
-            self.cycle(cycle).mark_delivered(within(taken, self._mine_before(cycle), self._mine_before(cycle + 1)))
+        begun = max(self._cycle_of(int(taken[-1, 1]) - 1) + 1 if len(taken) else 0, self._begun)
+        unbroken = int(taken[0, 1]) if len(taken) and not taken[0, 0] else 0
+        delivery = _Delivery(self, taken, min(self._cycle_of(unbroken), begun), begun)
+        self.reader.history.add(history_key(self.node, self.reader, "cycles"), delivery)
 
     def chunks(self, at: Position) -> Chunks:
-        first, position = at or (0, None)
+        first, position = at or (self._first, None)
         meters = self.reader.runtime.meters[self.node.numbers]
         for cycle in range(first, self._cycles):
             read, skips = sum(meter.items for meter in meters), sum(meter.skips for meter in meters)

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from shardline.engine.operators.base import Input, Operator, Stream, as_check, history_key
+from shardline.engine.operators.counted import CarriedPositions
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.ordering.epoch import lane_range
 from shardline.engine.ordering.history import History
 from shardline.engine.ordering.order import Runs
 from shardline.engine.ordering.spans import Spans, span
 from shardline.engine.planning.plan import Node
+from shardline.engine.planning.promises import RESHARD
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import derive
@@ -29,8 +33,16 @@ class _Episodes(Operator):
         super().__init__(node, reader)
         if reader.readers > 1 and node.promises.live_source:
             raise UsageError("Readers cannot divide a live source's episodes. Yield each episode as one sample.")
-        alone = reader.alone()._replace(lane=0, lanes=1, rotation=0, layout=Layout(), history=History(), following=None)
+        alone = reader.alone()._replace(
+            lane=0, lanes=1, rotation=0, layout=Layout(), history=History(), following=None, carry=None
+        )
         self.upstream = frames(alone)
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return []
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        left.obstacle = self.node.promises.why_not(RESHARD)
 
     def _episodes(self, stream: Stream, most: int = ENDLESS) -> Iterator[tuple[Mark, Items]]:
         """The frames of each episode among the next `most` samples, and the position before it."""
@@ -65,7 +77,16 @@ class Stretches(_Episodes):
         )
         start, stop = lane_range(self._order.size, reader.layout, reader.lane, reader.lanes, reader.rotation)
         self._positions = Runs(span(start, stop)).select(span(*reader.piece(stop - start)))
-        self.count, self.total = self._positions.size, self._order.size
+        self.total, self._carried = self._order.size, CarriedPositions(node, reader)
+        if reader.carry:
+            self._positions, self.total = self._carried.deal(lambda spans: spans)
+        self.count = self._positions.size
+
+    def share_at(self, at: Position) -> dict[str, Any]:
+        return self._carried.share
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        self._carried.leave(self._positions, at or 0, left)
 
     def mark_delivered(self, taken: Spans) -> None:
         self.reader.history.add(history_key(self.node, self.reader), (self._order, self._positions.image(taken)))

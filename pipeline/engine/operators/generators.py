@@ -12,12 +12,15 @@ import numpy as np
 
 from shardline.engine.operators.base import Input, Operator, as_check, common_seed, own_seed
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.planning.plan import Node
+from shardline.engine.planning.promises import RESHARD
 from shardline.engine.running.chunks import Chunk, Chunks, Position
 from shardline.engine.running.faults import raising_for
 from shardline.engine.running.program import TASK_BYTES
 from shardline.engine.running.watchdog import Busy
 from shardline.sources.hashing import Numbers, Seeds, spread
+from shardline.stages.base.credits import source_of
 from shardline.stages.base.items import Items, as_list
 from shardline.stages.base.randomness import Scope
 from shardline.stages.base.values import fingerprint, key_in, size_of
@@ -43,6 +46,12 @@ class Generated(Operator):
             # With a count, DataLoader workers could reach their share of a live source by discarding items.
             self.count, self.total = (None, None) if self._live else (self._quota, int(node.stage.count))
 
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self._input, None)] if self._input else []
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        left.obstacle = self.node.promises.why_not(RESHARD)
+
     def chunks(self, at: Position) -> Chunks:
         node, reader, (delivered, *saved) = self.node, self.reader, at or [0]
         scope = Scope(not self._live, node.placement.limits, (reader.number, reader.readers))
@@ -52,7 +61,7 @@ class Generated(Operator):
         given, running, error = 0, np.zeros(1, np.uint64), None
         with closing(call := _Call(node, self._input, self._share(), scope)):
             while not error and not call.ended:
-                values, labels, marks, error = call.gather(1 if self._live else _MOST_ITEMS, reader)
+                values, labels, marks, credits, error = call.gather(1 if self._live else _MOST_ITEMS, reader)
                 numbers = np.arange(given, given + len(values))
                 ids = spread(np.array(marks, np.uint64), numbers)
                 running = running[-1:] + np.concatenate([np.zeros(1, np.uint64), np.cumsum(ids)])
@@ -62,7 +71,7 @@ class Generated(Operator):
                 ):
                     raise self.changed(f"what {node.stage!r} gives in its first {delivered} items")
                 skipped = min(max(delivered - given, 0), len(values))
-                items = Items(values, *self._identify(numbers, labels), ids)[skipped:]
+                items = Items(values, *self._identify(numbers, labels), ids, credits)[skipped:]
                 yield Chunk(items, partial(_after, given + skipped, running[skipped:]))
                 given += len(values)
         if error:
@@ -98,7 +107,7 @@ class _Call:
     def __init__(self, node: Node, upstream: Operator | None, share: Share, scope: Scope) -> None:
         self._node, self._scope, self.ended = node, scope, False
         self._input_id, self._waited, self._input = 0, 0.0, _NO_INPUT
-        self._output, self._output_mark = _NO_INPUT, 0
+        self._output, self._output_mark, self._unspent, self._source = _NO_INPUT, 0, list[Any](), 0
         # A sequence is data, and no code. Later stages may have changed its elements in place.
         self._is_data = node.kind == "iterate" and isinstance(node.stage.items, Sequence)
         self._outputs: Generator[Any, None, None] = self._run(upstream) if upstream else node.stage.produce(share)
@@ -117,9 +126,11 @@ class _Call:
                 if chunk is None:
                     return
                 items = chunk.items
-                for self._scope.label, self._input_id, self._input in zip(
-                    items.labels, items.ids.tolist(), as_list(items.values)
+                for self._scope.label, self._input_id, self._input, credit in zip(
+                    items.labels, items.ids.tolist(), as_list(items.values), as_list(items.credits)
                 ):
+                    self._unspent.append(credit)
+                    self._source = source_of(credit)
                     self._scope.item = self._input
                     self._scope.next_turn()
                     yield self._input
@@ -133,10 +144,10 @@ class _Call:
             self._output, self._output_mark = value, fingerprint(value if key in known else key)
         return self._input_id ^ self._output_mark
 
-    def gather(self, most: int, reader: Reader) -> tuple[list[Any], list[Any], list[int], Exception | None]:
-        """Some outputs, the label of the last input before each, their marks, and the error that follows them."""
+    def gather(self, most: int, reader: Reader) -> tuple[list[Any], list[Any], list[int], Any, Exception | None]:
+        """Some outputs, the label of the last input before each, their marks and credits, and the error after them."""
         node, scope, error = self._node, self._scope, None
-        values, labels, marks = list[Any](), list[Any](), list[int]()
+        values, labels, marks, credits = list[Any](), list[Any](), list[int](), list[Any]()
         start, self._waited, room = time.perf_counter(), 0.0, TASK_BYTES * node.placement.share
         # A live source may wait for its next item as long as it likes.
         busy = Busy(node.stage, (lambda: [scope.label]) if most > 1 else None)
@@ -147,6 +158,9 @@ class _Call:
                     values.append(value)
                     labels.append(scope.label)
                     marks.append(self._mark(value))
+                    if node.inputs:  # An output counts for the inputs that were taken since the last.
+                        credits.append(self._unspent[0] if len(self._unspent) == 1 else self._unspent or ~self._source)
+                        self._unspent = []
                     room -= size_of(value)
                     if len(values) == most or room < 0 or time.perf_counter() - start > _MOST_SECONDS:
                         break
@@ -155,7 +169,7 @@ class _Call:
         except Exception as raised:
             error = raised
         reader.runtime.meters[node.number].add(len(values), time.perf_counter() - start - self._waited)
-        return values, labels, marks, error
+        return values, labels, marks, credits if node.inputs else np.full(len(values), node.number, np.int32), error
 
     def close(self) -> None:
         """Run the generator's `finally` blocks."""

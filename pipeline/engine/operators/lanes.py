@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +10,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardline.engine.operators.base import Input, Operator, history_key
+from shardline.engine.operators.base import Input, Operator, carry_key, history_key
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS, share, taken_in_turn
 from shardline.engine.ordering.spans import Spans, measure, span, union, within
 from shardline.engine.planning.plan import Node
-from shardline.engine.running.chunks import After, Chunk, Chunks, Mark, Position
+from shardline.engine.running.chunks import END, After, Chunk, Chunks, Mark, Position
 from shardline.sources.errors import UsageError
-from shardline.stages.base.items import Items
+from shardline.stages.base.items import HOLE, Items
 
 
 def in_turn(node: Node, reader: Reader, inputs: Sequence[Operator]) -> Operator:
@@ -44,6 +45,9 @@ class _RoundRobin(Operator):
         for number, each in enumerate(self._inputs):
             each.mark_delivered(union([given[..., number]]))
 
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return list(zip(self._inputs, at[1] if at else [None] * len(self._inputs)))
+
     def chunks(self, at: Position) -> Chunks:
         turn, positions = at or (0, [None] * len(self._inputs))
         with ExitStack() as stack:
@@ -57,6 +61,27 @@ class _RoundRobin(Operator):
                 if len(live) > 1:
                     items = items.pick(np.arange(len(items)).reshape(len(live), rounds).T.ravel())
                 yield Chunk(items, partial(_after, marks, live, [chunk.after for chunk in pulled]))
+
+
+class _Rounds(_RoundRobin):
+    """A lane that has ended keeps its turn, and gives a `HOLE`, so that a step has the same lanes on any world size."""
+
+    def chunks(self, at: Position) -> Chunks:
+        turn = at[0] if at else 0
+        with ExitStack() as stack:
+            streams = [stack.enter_context(each.open(position)) for each, position in self.inputs_at(at)]
+            while (ready := [count for stream in streams[turn:] if (count := stream.ready())]) or turn:
+                rounds, marks = 1 if turn else min(ready), [stream.mark for stream in streams]
+                holes = Items([HOLE] * rounds, np.zeros(rounds, np.uint64), [None] * rounds, None, np.full(rounds, -1))
+                pulled = [stream.pull(rounds) or Chunk(holes, lambda _: END) for stream in streams[turn:]]
+                items = Items.join([chunk.items for chunk in pulled])
+                items = items.pick(np.arange(len(items)).reshape(len(pulled), rounds).T.ravel())
+                yield Chunk(items, partial(_after_round, marks, turn, [chunk.after for chunk in pulled]))
+                turn = 0
+
+
+def _after_round(marks: list[Mark], turn: int, afters: list[After], taken: int) -> Position:
+    return [(turn + taken) % len(marks), _after(marks, list(range(turn, len(marks))), afters, taken)[1]]
 
 
 def _after(marks: list[Mark], live: list[int], afters: list[After], taken: int) -> Position:
@@ -83,10 +108,13 @@ class Lanes(Operator):
 
     def __init__(self, node: Node, reader: Reader, lane: Input) -> None:
         super().__init__(node, reader, _merged(node, reader, lane))
-        self._offset, earlier = 0, reader.history.before(history_key(node, reader))
+        self._offset, self._goes_on, earlier = 0, False, reader.history.before(self._key)
         if not earlier or earlier[-1][0].traced:
             return
-        if self._continues(earlier[-1]):
+        if reader.carry and carry_key(node, reader) in reader.carry.facts:
+            self._goes_on = True  # The leftovers were counted in lanes that had gone on.
+        elif not reader.carry and self._continues(earlier[-1]):
+            self._goes_on = True
             self._offset = sum(measure(delivery.taken) for delivery in earlier[-1]) // reader.lanes
             if self.length is not None and self.total is not None:
                 self.count, self.total = self.length - self._offset, self.total - self._offset * reader.lanes
@@ -96,6 +124,18 @@ class Lanes(Operator):
                 delivery.traced = True
             super().__init__(node, reader, _merged(node, reader, lane))
 
+    @property
+    def _key(self) -> Hashable:
+        """By the first source, since `on_error` can change the stage after which the lanes are merged."""
+        return history_key(next(self.node.walk()), self.reader, f"lanes {len(self.reader.path)}")
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, (at or 0) + self._offset if self.countable else at)]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        left.records += [["same", carry_key(self.node, self.reader), True]] * self._goes_on
+        super().leave(at, left)
+
     def _continues(self, deliveries: list[_Delivery]) -> bool:
         """Whether the same lanes can simply go on, which keeps the order."""
         now, then = self.reader, deliveries[0].rank.reader
@@ -103,6 +143,7 @@ class Lanes(Operator):
         settings = [[stage.setting() for stage in reader.plan.stages[self.node.numbers]] for reader in (now, then)]
         return (
             self.countable
+            and now.plan.data == then.plan.data
             and now.layout.lanes == then.layout.lanes
             and (now.layout == then.layout or now.layout.nodes == then.layout.nodes == 1)
             and now.rotation == then.rotation == 0
@@ -119,7 +160,7 @@ class Lanes(Operator):
 
     def mark_delivered(self, taken: Spans) -> None:
         taken = union([span(0, self._offset), taken + self._offset])
-        self.reader.history.add(history_key(self.node, self.reader), _Delivery(self, taken))
+        self.reader.history.add(self._key, _Delivery(self, taken))
 
 
 def _merged(node: Node, rank: Reader, lane: Input) -> Operator:
@@ -133,7 +174,11 @@ def _merged(node: Node, rank: Reader, lane: Input) -> Operator:
         mine.sort(key=lambda reader: reader.lane_index)
         spans = [(share(rank.span[0], at, len(mine)), share(rank.span[1], at, len(mine))) for at in range(len(mine))]
         mine = [reader._replace(span=piece) for reader, piece in zip(mine, spans)]
-    return in_turn(node, rank, list(map(lane, mine)))
+    inputs = list(map(lane, mine))
+    if node.keeps_turns:
+        return _Rounds(node, rank, inputs)
+    # Another world size deals an elastic plan's lanes afresh, so it must find even a lone one in a list.
+    return _RoundRobin(node, rank, inputs) if rank.plan.elastic else in_turn(node, rank, inputs)
 
 
 def _in_sequence(reader: Reader, sources: Sequence[Input]) -> tuple[list[Operator], int | None, int | None]:
@@ -175,6 +220,10 @@ class Concatenated(Operator):
     def mark_delivered(self, taken: Spans) -> None:
         for number, each in enumerate(self._inputs):
             each.mark_delivered(within(taken, self._starts[number], self._starts[number + 1]))
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        first, position = at or (0, None)
+        return [(each, END if n < first else position if n == first else None) for n, each in enumerate(self._inputs)]
 
     def chunks(self, at: Position) -> Chunks:
         first, position = at or (0, None)

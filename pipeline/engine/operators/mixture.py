@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from shardline.engine.operators.base import Input, Operator, Stream, common_seed, history_key, own_seed
+from shardline.engine.operators.base import Input, Operator, Stream, carry_key, common_seed, history_key, own_seed
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.ordering.draws import OUTLASTS_COUNTS, DrawSchedule, WeightChanges, phases_of, source_totals
 from shardline.engine.ordering.spans import Spans, measure, union
@@ -21,12 +23,11 @@ from shardline.engine.running.chunks import After, Chunk, Chunks, Position
 from shardline.engine.running.program import TASK_BYTES
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers
-from shardline.stages.base.items import Items, as_list
+from shardline.stages.base.items import Items
 from shardline.stages.base.stage import walk
-from shardline.stages.mixtures import Mix
 
 _DRAWN_AT_ONCE = 128
-_ENDED, _FULL = (None, 0, None, 0), object()
+_ENDED, _FULL = (None, 0, None, 0, 0), object()
 Loaded = tuple[int, After]
 """A source's chunk: how many items came before it, and its `after`."""
 
@@ -37,16 +38,23 @@ class Mixture(Operator):
     def __init__(self, node: Node, reader: Reader, *sources: Input) -> None:
         super().__init__(node, reader)
         mix, earlier = node.stage, reader.history.before(history_key(node, reader))
-        drawn = sum((np.sum(records, axis=0) for records in earlier), np.zeros(len(sources), np.int64))
-        sizes = _sizes(mix, [source(reader).total for source in sources], drawn)
+        by_slot = sum((Counter(record) for records in earlier for record in records), Counter[int]())
+        fact: Any = reader.carry and reader.carry.facts.get(carry_key(node, reader))
+        self._carried: int = fact[0] if fact else 0
+        quotas = fact[1] if fact else []
+        drawn, trials = by_slot.total() + self._carried, [source(reader) for source in sources]
+        sizes = _sizes(node, [trial.total for trial in trials], by_slot, dict(quotas) if reader.carry else None)
         self._changes = changes = WeightChanges(
             mix, reader.notes, reader.plan.mixture_index(node), reader.lane, reader.path
         )
         # Who gets which samples was settled under the first weights, and must stay so.
-        totals = source_totals(changes.first, sizes, int(drawn.sum()), reader.lanes)
+        totals = source_totals(changes.first, sizes, drawn, reader.lanes)
         rotations = np.cumsum([reader.rotation % reader.readers, *np.where(totals < ENDLESS, totals, 1)]).tolist()
         readers = [reader._replace(rotation=rotation) for rotation in rotations[:-1]]
-        self._inputs = [source(own) for source, own in zip(sources, readers)]
+        same = [not (own.rotation - reader.rotation) % (reader.layout.lanes * reader.workers) for own in readers]
+        self._inputs = [
+            trial if kept else source(own) for source, own, trial, kept in zip(sources, readers, trials, same)
+        ]
         known = sizes.min() >= 0 and changes.first.ends_predictably()
         caps = totals if known and mix.until == "first" else np.where(sizes < 0, ENDLESS, sizes)
         self._limits = np.array([own.share(int(cap)) for own, cap in zip(readers, caps)], np.int64)
@@ -61,7 +69,7 @@ class Mixture(Operator):
                 )
         self._at_once = node.placement.demand if batches else _DRAWN_AT_ONCE
         seed = common_seed(node, reader, "draws", reader.worker) if batches else own_seed(node, reader, "draws")
-        phases = changes.phases(partial(phases_of, sizes=sizes, drawn=int(drawn.sum()), readers=reader.readers))
+        phases = changes.phases(partial(phases_of, sizes=sizes, drawn=drawn, readers=reader.readers))
         self._draws = DrawSchedule(phases, mix.exact or max(256, 8 * len(sources)), seed, exact=bool(mix.exact))
         if known or mix.until == "never":
             self.total = min(sum(totals.tolist()), ENDLESS)
@@ -75,9 +83,23 @@ class Mixture(Operator):
         edges = [self._draws.locate(edge, self._limits)[2] for edge in taken.ravel().tolist()]
         by_source = np.array(edges, np.int64).reshape(-1, 2, len(self._inputs))
         given = [union([by_source[..., number]]) for number in range(len(self._inputs))]
-        self.reader.history.add(history_key(self.node, self.reader), list(map(measure, given)))
+        self.reader.history.add(history_key(self.node, self.reader), dict(zip(self.node.slots, map(measure, given))))
         for source, spans in zip(self._inputs, given):
             source.mark_delivered(spans)
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return list(zip(self._inputs, at[2] if at else [None] * len(self._inputs)))
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        (round_, made), mix, quotas = at[:2] if at else (0, 0), self.node.stage, []
+        if mix.until != "never" and any(factor % 1 for factor in mix.repeats or ()):
+            counts = self._draws.before(round_) + np.bincount(
+                self._draws.draws(round_)[:made], minlength=len(mix.names)
+            )
+            quotas = list(map(list, zip(self.node.slots, (self._limits - counts).clip(0).tolist())))
+        drawn = self._carried + (self._draws.start(round_) + made) * self.reader.lanes
+        left.records.append(["mix", carry_key(self.node, self.reader), [drawn, quotas]])
+        super().leave(at, left)
 
     def chunks(self, at: Position) -> Chunks:
         (round_, made, positions), schedule = at or (0, 0, [None] * len(self._inputs)), self._draws
@@ -105,18 +127,22 @@ def _after(round_: int, draws: Numbers, after: Callable[[int], list[Position]], 
     return [round_, int(draws[taken - 1]) + 1, after(taken)]
 
 
-def _sizes(mix: Mix, totals: list[int | None], drawn: Numbers) -> Numbers:
-    """How many items each source has left for all readers, with its repeats. -1 if that is unknown."""
-    sizes = []
-    for number, (name, total) in enumerate(zip(mix.names, totals)):
+def _sizes(node: Node, totals: list[int | None], drawn: Counter[int], quotas: dict[int, int] | None) -> Numbers:
+    """How many items each source has left for all readers, with its repeats. -1 if that is unknown.
+
+    By each source's slot, earlier layouts have `drawn` some, or else have left `quotas`.
+    """
+    mix, sizes = node.stage, []
+    for number, (name, total, slot) in enumerate(zip(mix.names, totals, node.slots)):
         factor = mix.repeats[number] if mix.repeats else 1
-        if total == 0 and mix.until == "never":
+        if total == 0 and mix.until == "never" and quotas is None:
             raise UsageError(f"Source {name!r} is empty, so it cannot have its share of an endless mixture.")
         if factor % 1 and mix.until != "never":
             if total is None or total >= ENDLESS:
                 raise UsageError(f"Source {name!r} has no count, so it cannot repeat {factor} times. Index it.")
-            whole = (total + int(drawn[number])) // math.ceil(factor)
-            total = max(math.floor(whole * factor + 1e-6) - int(drawn[number]), 0)
+            whole = (total + drawn[slot]) // math.ceil(factor)
+            left = max(math.floor(whole * factor + 1e-6) - drawn[slot], 0)
+            total = left if quotas is None else min(total, quotas.get(slot, left if quotas else 0))
         sizes.append(-1 if total is None else total)
     return np.array(sizes, np.int64)
 
@@ -132,7 +158,7 @@ class _Sources:
         self._counts = np.zeros(len(streams), np.int64)
         self._current: list[Loaded] = [(0, partial(_constant, stream.mark())) for stream in streams]
         self._loads: list[tuple[int, Loaded]] = []
-        self._room, self._loaded_bytes, self._has_ids = room, 0, False
+        self._room, self._loaded_bytes = room, 0
         self._next = [chain.from_iterable(self._chunks(*entry)) for entry in enumerate(streams)]
 
     def _chunks(self, number: int, stream: Stream) -> Iterator[Iterator[Any]]:
@@ -144,11 +170,8 @@ class _Sources:
                 break
             items = chunk.items
             self._loads.append((number, (before, chunk.after)))
-            before, self._has_ids = before + len(items), self._has_ids or items.own_ids is not None
-            self._loaded_bytes += items.nbytes
-            seeds = items.seeds.tolist()
-            ids = seeds if items.own_ids is None else items.own_ids.tolist()
-            yield zip(as_list(items.values), seeds, as_list(items.labels), ids)
+            before, self._loaded_bytes = before + len(items), self._loaded_bytes + items.nbytes
+            yield items.rows()
         self.ended[number] = True
         yield repeat(_ENDED)
 
@@ -167,9 +190,7 @@ class _Sources:
         self._counts = self._counts + np.bincount(sources[found], minlength=len(self._counts))
         for number, loaded in self._loads:
             self._current[number] = loaded
-        values, seeds, labels, ids = zip(*drawn) if drawn else ((), (), (), ())
-        own_ids = np.array(ids, np.uint64) if self._has_ids else None
-        return Items(list(values), np.array(seeds, np.uint64), list(labels), own_ids), found, tried, after
+        return Items.of_rows(drawn), found, tried, after
 
 
 def _constant(position: Position, taken: int) -> Position:

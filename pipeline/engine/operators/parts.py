@@ -10,14 +10,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardline.engine.operators.base import common_seed
+from shardline.engine.operators.base import carry_key, common_seed, history_key
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
+from shardline.engine.ordering.editions import Edition
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.faults import settle
 from shardline.engine.running.watchdog import Busy
 from shardline.sources.catalog import Reading, Run
 from shardline.sources.errors import DataError
-from shardline.sources.hashing import derive
+from shardline.sources.hashing import Seeds, derive
+from shardline.stages.base.items import Items
+from shardline.stages.ranks import Layout
 
 Request = TypeVar("Request")
 
@@ -33,11 +37,20 @@ class Parts:
 
     Attributes:
         seeds: That of the epoch's order, or None if it is not shuffled, and that of the parts' nodes.
+        editions: Those of the data since this cycle was begun, with the reader's own as the last.
+        edges: The part at which each edition's begin, and the number of all.
+        is_revised: Whether the latest edition is new to this cycle.
     """
 
     def __init__(self, node: Node, reader: Reader) -> None:
         self.node, self.reader, runtime = node, reader, reader.runtime
-        self.catalog, self.storage = runtime.catalog(node.number), runtime.storage(node.number)
+        own, before = node.edition or runtime.edition(node.number), _editions_before(node, reader)
+        self.is_revised = bool(before) and before[-1] != own
+        self.editions = [*before, own] if self.is_revised or not before else before
+        self.catalog, self.storage = runtime.catalog(node.number, self.editions), runtime.storage(node.number)
+        self.edges = getattr(self.catalog, "edges", [0, len(self.catalog.names)])
+        if reader.carry and self.is_revised:
+            reader.carry.revised[carry_key(node, reader, "order")] = [list(self.layout), self.editions[:-1]]
         self.meter, self._item_bytes = runtime.meters[node.number], 0.0
         self.shuffled: bool = node.stage.shuffles(node.placement.shuffled)
         self.seeds = common_seed(node, reader, "order") if self.shuffled else None, derive(node.placement.seed, "nodes")
@@ -98,6 +111,24 @@ class Parts:
                 yield run
                 start = time.perf_counter()
 
+    def items(self, part: int, values: Any, seeds: Seeds, keys: Any) -> Items:
+        """Samples of a part."""
+        credits = np.full(len(seeds), self.node.number, np.int32) if self.node.number else None
+        return Items(values, seeds, self.labels(part, keys), None, credits)
+
+    def leave_editions(self, left: Leftovers) -> None:
+        """Note the layout that this cycle's order was made for, and its editions if there are several."""
+        left.records.append(
+            ["order", carry_key(self.node, self.reader, "order"), [list(self.layout), self.editions[:-1]]]
+        )
+
+    @property
+    def layout(self) -> Layout:
+        """The layout that this cycle's order was made for."""
+        reader = self.reader
+        fact = reader.carry and reader.carry.facts.get(carry_key(self.node, reader, "order"))
+        return Layout(*fact[0]) if fact else reader.layout
+
     def labels(self, part: int, keys: Any) -> Any:
         """The labels of samples with these keys."""
         return keys if isinstance(keys, np.ndarray) else list(zip(repeat(self.catalog.names[part]), keys))
@@ -111,6 +142,16 @@ class Parts:
         errors = [(n, value) for n, value in enumerate(values) if isinstance(value, DataError)] if run.damaged else []
         settle(errors, len(values), self.node.placement.on_error, self.meter)
         return [number for number, _ in errors]
+
+
+def _editions_before(node: Node, reader: Reader) -> list[Edition]:
+    if reader.carry is None:
+        earlier = reader.history.before(history_key(node, reader, "editions"))
+        return earlier[-1][0] if earlier else []
+    fact = reader.carry.facts.get(carry_key(node, reader, "order"), [None, []])
+    # While the rest is being dealt, the edition that it was left in is among them. Afterwards it is the reader's own.
+    dealt_from = [reader.carry.editions[node.name]] if node.name in reader.carry.editions else []
+    return [*fact[1], *(dealt_from or [node.edition or reader.runtime.edition(node.number)])]
 
 
 def _split_at_damage(runs: Iterator[Run]) -> Iterator[Run]:

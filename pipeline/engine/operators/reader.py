@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shardline.engine.ordering.carry import Carry
 from shardline.engine.ordering.dealing import dealt_before, share
 from shardline.engine.ordering.history import History
 from shardline.engine.planning.plan import Plan
@@ -24,6 +25,7 @@ class Reader(NamedTuple):
         loader_seed: Reshuffles within a rank's share, for DataLoader workers that never hear of an epoch.
         path: The mixed sources and the cycles that lead here.
         notes: JSON that mixtures save beside a position that is not countable.
+        carry: What an earlier layout left, if this cycle was begun there and is not countable.
         following: Gives the reader that will read a source next, to read ahead for it.
     """
 
@@ -42,10 +44,15 @@ class Reader(NamedTuple):
     path: tuple[int, ...] = ()
     notes: dict[str, Any] = {}  # noqa: RUF012
     following: Callable[[Reader], Reader] | None = None
+    carry: Carry | None = None
 
     def alone(self) -> Reader:
         """The reader of the whole lane, as if there were no DataLoader workers."""
         return self._replace(worker=0, workers=1, span=None)
+
+    def afresh(self) -> Reader:
+        """The reader of all the data, whatever earlier layouts have delivered."""
+        return self._replace(history=History(), carry=None, notes={}, following=None)
 
     @property
     def number(self) -> int:

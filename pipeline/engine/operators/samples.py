@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline.engine.operators.base import Input, Operator, Stream, as_check
+from shardline.engine.operators.base import Input, Operator, Stream, as_check, leave
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.planning.plan import Node
-from shardline.engine.running.chunks import After, Chunk, Chunks, Position
+from shardline.engine.running.chunks import After, Chunk, Chunks, Position, held, holding
 from shardline.engine.running.executors import Task
 from shardline.engine.running.faults import settle
 from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
@@ -42,16 +43,31 @@ class _Running(NamedTuple):
 class Samples(Operator):
     """A position is upstream's, unless a step can make several items of one.
 
-    It is then [upstream's before the open item, the items given of it], and a check of those if one is open.
+    It is then [upstream's before the open item, the items given of it], and if one is open, a check of those and
+    what `holding` adds.
     """
 
     def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
         super().__init__(node, reader, upstream(reader), node.keeps_count)
         self._size, self._item_bytes = 1, 0.0
 
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, at[0] if at and self.node.expands else at)]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        if not (at and self.node.expands and at[1]):
+            return super().leave(at, left)
+        at, count, beyond = held(at)
+        self.leave_held([*at, count], count, left)
+        return leave(self.upstream, beyond, left)
+
+    def held_at(self, at: Position) -> Items:
+        with self.open(at[:-1]) as stream:
+            return stream.take(at[-1])
+
     def chunks(self, at: Position) -> Chunks:
         expands = self.node.expands
-        position, given, *saved = at if at and expands else (at, 0)
+        position, given, *saved = held(at)[0] if at and expands else (at, 0)
         with self.upstream.open(position) as stream:
             for after, count, outcome, error in self._outcomes(stream):
                 items, origins, made = outcome.items, outcome.origins, outcome.made if expands else None
@@ -79,7 +95,10 @@ class Samples(Operator):
         """For each task: its positions, its size, its outcome, and the error to raise after its items."""
         node, reader, place = self.node, self.reader, self.node.placement
         steps = (*node.member_steps, *node.steps)
-        calls = [Call(step.number, step.part, step.seed_index, step.on_error != "raise") for step in steps]
+        calls = [
+            Call(s.number, s.part, s.seed_index, s.on_error != "raise", s.leaves_holes, s.gets_holes or node.has_absent)
+            for s in steps
+        ]
         members, room = len(node.member_steps), max(int(TASK_BYTES * place.share), 1 << 20)
         program = Program(calls[members:], calls[:members], place.limits, (reader.number, reader.readers), room)
         executor, running = reader.runtime.executors.get(node, reader.plan), deque[_Running]()
@@ -87,12 +106,14 @@ class Samples(Operator):
         # A live source must not be asked for items before they are wanted.
         gathers = any(step.work.gathers for step in steps) and (executor.size > 0 or not node.promises.live_source)
         items = place.demand * place.parallel.prefetch if place.parallel else 0
-        least, error, ended, held = max(ceil(executor.size * place.share), 1), None, False, 0
+        least, error, ended, under_way = max(ceil(executor.size * place.share), 1), None, False, 0
         while True:
             added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
             # Whole batches are large, and are work enough; single samples must cover a training step.
             tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size
-            while not ended and (len(running) < least or ((len(running) < tasks or held < items) and held < most)):
+            while not ended and (
+                len(running) < least or ((len(running) < tasks or under_way < items) and under_way < most)
+            ):
                 if added >= 2 and running[0].task.outcome:
                     break
                 chunk, error = stream.gather(self._size, gathers)
@@ -102,13 +123,13 @@ class Samples(Operator):
                     running.append(
                         _Running(executor.submit(program, chunk.items), program, chunk.after, size, nbytes, None)
                     )
-                    added, held = added + 1, held + size
+                    added, under_way = added + 1, under_way + size
                 ended = not chunk or error is not None
                 del chunk
             if not running:
                 break
             first, start = running.popleft(), time.perf_counter()
-            outcome, held, first.task.outcome = executor.result(first.task), held - first.size, None
+            outcome, under_way, first.task.outcome = executor.result(first.task), under_way - first.size, None
             meter.blocked += (time.perf_counter() - start) * bool(executor.size)
             fault = self._account(outcome) or first.error
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
@@ -116,7 +137,7 @@ class Samples(Operator):
                 part = first.program._replace(calls=calls, origins=rest.origins, made=rest.made)
                 task, size = executor.submit(part, rest.items), len(rest.items)
                 running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, fault))
-                held, fault = held + size, None
+                under_way, fault = under_way + size, None
             self._resize(outcome, first, seconds, room)
             yield first.after, first.size, outcome, fault
             del outcome
@@ -157,7 +178,8 @@ def _after_part(after: After, origins: Numbers, ids: Seeds, given: int, taken: i
     origin = int(origins[last])
     if last + 1 == len(origins) or origins[last + 1] != origin:
         return [after(origin + 1), 0]
-    return [after(origin), last + 1 - int(np.searchsorted(origins, origin)), _check(origins, ids, origin)]
+    start, stop = np.searchsorted(origins, [origin, origin + 1]).tolist()
+    return holding([after(origin), last + 1 - start, _check(origins, ids, origin)], stop - last - 1, after(origin + 1))
 
 
 def _check(origins: Numbers, ids: Seeds, origin: int) -> str:

@@ -6,20 +6,18 @@ import time
 from collections.abc import Hashable
 from functools import partial
 
-import numpy as np
-
 from shardline.engine.operators.base import Operator
-from shardline.engine.operators.counted import counted_lane
+from shardline.engine.operators.counted import COPIES_NEED, counted_lane
 from shardline.engine.operators.parts import Parts
 from shardline.engine.operators.reader import Reader
 from shardline.engine.operators.scanned import resampled_lane, scanned_lane
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.planning.plan import Node
-from shardline.engine.planning.promises import POSITION
+from shardline.engine.planning.promises import POSITION, RESHARD
 from shardline.engine.running.chunks import Chunks, Position
 from shardline.engine.running.prefetch import ReadAhead
 from shardline.sources.errors import UsageError
-from shardline.stages.base.items import HOLE
-from shardline.stages.base.source import ResampleShards
+from shardline.stages.base.source import RepeatSamples, ResampleShards
 
 
 class Read(Operator):
@@ -33,9 +31,14 @@ class Read(Operator):
         if self._has_holes:
             self.count, self.total, self.countable = None, None, False
 
+    def leave(self, at: Position, left: Leftovers) -> None:
+        left.obstacle = left.obstacle or self.node.promises.why_not(RESHARD)
+        super().leave(at, left)
+
     def _key(self, reader: Reader) -> Hashable:
         start = (reader.epoch, reader.path, reader.rotation % reader.readers, reader.span, reader.loader_seed)
-        return self.node.number, reader.layout, reader.number, reader.readers, len(reader.history.earlier), *start
+        earlier = len(reader.history.earlier), reader.carry is None, str(self._parts.editions)
+        return self.node.number, reader.layout, reader.number, reader.readers, *earlier, *start
 
     def _start(self, reader: Reader) -> ReadAhead:
         parts = Parts(self.node, reader)
@@ -65,7 +68,7 @@ class Read(Operator):
                 if chunk is None:
                     return
                 if self._has_holes:
-                    chunk = chunk.keeping(np.flatnonzero([value is not HOLE for value in chunk.items.values]))
+                    chunk = chunk.without_holes()
                 yield chunk
                 del chunk
         finally:
@@ -80,6 +83,8 @@ def _lane(parts: Parts) -> Operator:
             f"{catalog.names[0]} can be read only once, so {reader.readers} readers cannot share it. Read it "
             "without DataLoader workers, and with .split_by_rank(False) if each rank has its own."
         )
+    if source.find(RepeatSamples) and catalog.counts is None:
+        raise UsageError(COPIES_NEED)
     if not source.find(ResampleShards):
         return scanned_lane(parts) if catalog.counts is None else counted_lane(parts)
     if catalog.counts is not None:

@@ -46,7 +46,10 @@ class Tagged(Operator):
         with self.upstream.open(at) as stream:
             while chunk := stream.pull(_LOOKED_UP_AT_ONCE):
                 tags = tag(chunk.items)
-                yield Chunk(Items(chunk.items.values, widened(tags), tags, chunk.items.ids), chunk.after)
+                yield Chunk(
+                    Items(chunk.items.values, widened(tags), tags, chunk.items.ids, chunk.items.own_credits),
+                    chunk.after,
+                )
 
 
 def pairs(node: Node, reader: Reader, upstream: Input) -> Operator:

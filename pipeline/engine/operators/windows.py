@@ -6,11 +6,12 @@ import time
 from collections import deque
 from functools import partial
 
-from shardline.engine.operators.base import Input, Operator, as_check, own_seed
+from shardline.engine.operators.base import Input, Operator, as_check, common_seed, leave, own_seed
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.spans import Spans, members, singles, span, union, within
 from shardline.engine.planning.plan import Node
-from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
+from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position, held, holding
 from shardline.engine.running.faults import raising_for
 from shardline.engine.running.watchdog import Busy
 from shardline.stages.base.items import Items
@@ -21,7 +22,8 @@ _PIECES, _LARGEST_PIECE = 8, 256
 
 
 class Windows(Operator):
-    """A position is [upstream's before the window, the window's number, items given from it, a check of them all].
+    """A position is [upstream's before the window, the window's number, items given from it, a check of them all],
+    as `holding` extends it.
 
     So it is small whatever the window's size. The next window fills as fast as this one empties: reading is
     steady, and one window is held, not two.
@@ -44,13 +46,51 @@ class Windows(Operator):
         delivered = [span(-(-start // size) * size, stop // size * size) for start, stop in taken.tolist()]
         for number in {edge // size for edge in taken.ravel().tolist() if edge % size}:
             start, count = number * size, min(size, (self.count or 0) - number * size)
-            origins = self.node.stage.origins(count, own_seed(self.node, self.reader, number))
+            origins = self.node.stage.origins(count, self._seed(number))
             delivered.append(singles(start + origins[members(within(taken, start, start + count))]))
         self.upstream.mark_delivered(union(delivered))
 
+    def _seed(self, number: int) -> int:
+        """Copies of a sample lie at the same place in neighbouring lanes, and are to stay so."""
+        node, reader = self.node, self.reader
+        if node.placement.has_copies:
+            return common_seed(node, reader, reader.loader_seed, reader.worker, number)
+        return own_seed(node, reader, number)
+
+    def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
+        return [(self.upstream, at and at[0])]
+
+    def leave(self, at: Position, left: Leftovers) -> None:
+        if not at or (self.countable and not at[2]):
+            return super().leave(at, left)
+        if self.countable:
+            beyond = min(at[0] + self._size, self.count or 0)
+            count: int | None = beyond - at[0] - at[2]
+        else:
+            at, count, beyond = held(at)
+        self.leave_held(at, count, left)
+        return leave(self.upstream, beyond, left)
+
+    def held_at(self, at: Position) -> Items:
+        position, number, given, *saved = at
+        with self.upstream.open(position) as stream:
+            return self._checked(stream.take(self._size), number, saved)[0][given:]
+
+    def _checked(self, window: Items, number: int, saved: list[str]) -> tuple[Items, str]:
+        """What the window becomes, and its check, which must be the one that was `saved`, if any."""
+        # The holes of an absent source keep the others in their places, if nothing has been dropped before.
+        keeps_places = isinstance(self.node.stage, Reordering) and self.node.keeps_absent_places
+        if self.node.has_absent and not keeps_places:
+            window = Chunk(window).without_holes().items
+        arranged = self._arrange(window, number) if window else window
+        check = as_check(arranged.digest())
+        if saved and saved.pop() != check and not keeps_places:
+            raise self.changed(f"the open window of {self.node.stage!r}")
+        return arranged, check
+
     def _arrange(self, window: Items, number: int) -> Items:
         node, reader, stage, began = self.node, self.reader, self.node.stage, time.perf_counter()
-        seed = own_seed(node, reader, number)
+        seed = self._seed(number)
         if reader.plan.dry:
             return Reordering.arrange(stage, window, seed)
         if not stage.runs_user_code:
@@ -65,23 +105,21 @@ class Windows(Operator):
         return arranged
 
     def chunks(self, at: Position) -> Chunks:
-        position, number, given, *saved = at or (None, 0, 0)
+        position, number, given, *saved = held(at)[0] if at else (None, 0, 0)
         reader, size, prefetcher = self.reader, self._size, self.reader.runtime.prefetcher
         prefetcher.heaps.window = max(prefetcher.heaps.window, size * reader.layout.lanes // reader.layout.world_size)
         with self.upstream.open(position) as stream:
             start, coming = stream.mark, [stream.take(size)]
             while any(coming) or saved:
-                arranged = self._arrange(Items.join(coming), number) if any(coming) else coming[0]
-                check = as_check(arranged.digest())
-                if saved and saved.pop() != check:
-                    raise self.changed(f"the open window of {self.node.stage!r}")
+                arranged, check = self._checked(Items.join(coming), number, saved)
                 if not arranged:
                     yield Chunk.empty(1)
                 pieces, next_start, coming, missing = _cut(arranged[given:]), stream.mark, [], size
+                after = partial(_after, start, next_start, number, check, len(arranged))
                 del arranged
                 while pieces:
                     count = len(pieces[0])
-                    yield Chunk(pieces.popleft(), partial(_after, start, number, given, check))
+                    yield Chunk(pieces.popleft(), partial(after, given))
                     given += count
                     wanted = -(-missing // (len(pieces) + 1))
                     coming.append(stream.take(wanted))
@@ -97,5 +135,5 @@ def _cut(items: Items) -> deque[Items]:
     return deque(items[start : start + size] for start in range(0, len(items), size))
 
 
-def _after(start: Mark, number: int, given: int, check: str, taken: int) -> Position:
-    return [start(), number, given + taken, check]
+def _after(start: Mark, beyond: Mark, number: int, check: str, count: int, given: int, taken: int) -> Position:
+    return holding([start(), number, given + taken, check], count - given - taken, beyond())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from shardline.sources.hashing import Numbers
 
 ENDLESS = 1 << 52
 """The count of a stream that never ends."""
+WHOLE = 1 << 24
+_GOLDEN = 10368889  # WHOLE over the golden ratio.
 
 
 def share(total: int, index: int, among: int) -> int:
@@ -41,11 +43,46 @@ def taken_in_turn(counts: Sequence[int], drawn: Numbers) -> Numbers:
 
 
 class Portion(NamedTuple):
-    """Every `stride`-th sample of a part, starting with number `first`."""
+    """Every `stride`-th sample of a part, starting with number `first`, and from `row` on, which is at `cursor`.
+
+    Each of those has a place below `WHOLE`, and the portion has those from `low` up to `high`. The places are spread
+    evenly, so a portion can be divided again and again without knowing how many samples it has.
+    """
 
     part: int
     first: int = 0
     stride: int = 1
+    low: int = 0
+    high: int = WHOLE
+    cursor: int = 0
+    row: int = 0
+
+    def rows(self, start: int, stop: int) -> Numbers:
+        """The portion's rows from `start` up to `stop`."""
+        rows = np.arange(start + (self.first - start) % self.stride, stop, self.stride)
+        if self.high - self.low == WHOLE:
+            return rows
+        places = (rows // self.stride + self.part) * _GOLDEN % WHOLE
+        own: Numbers = rows[(places >= self.low) & (places < self.high)]
+        return own
+
+    @property
+    def fraction(self) -> float:
+        """Its share of the part."""
+        return (self.high - self.low) / WHOLE / self.stride
+
+
+class WholeParts(Sequence[Portion]):
+    """Parts as portions, which are made only when asked for."""
+
+    def __init__(self, parts: Numbers) -> None:
+        self._parts = parts
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, at: Any) -> Any:
+        return list(map(Portion, self._parts[at].tolist())) if isinstance(at, slice) else Portion(int(self._parts[at]))
 
 
 def deal_parts(portions: Sequence[Portion], index: int, among: int) -> list[Portion]:
@@ -55,8 +92,8 @@ def deal_parts(portions: Sequence[Portion], index: int, among: int) -> list[Port
     mine = list(portions[index:whole:among])
     if left:
         sharer, which = divmod(index, left)
-        part, first, stride = portions[whole + which]
-        mine.append(Portion(part, first + sharer * stride, stride * share(among, which, left)))
+        own = portions[whole + which]
+        mine.append(own._replace(first=own.first + sharer * own.stride, stride=own.stride * share(among, which, left)))
     return mine
 
 

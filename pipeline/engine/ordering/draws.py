@@ -49,7 +49,7 @@ class DrawSchedule:
         sources = np.arange(len(phases[0][1]))
         # A source that is due less than one draw gets it on some readers and not on others.
         self._lead = np.full(len(sources), 0.5) if exact else uniform(spread(derive(seed, "lead"), sources))
-        self._first_rounds = [0]
+        self._first_rounds, self._befores = [0], dict[int, Numbers]()
         for (start, _), (stop, _) in pairwise(phases):
             self._first_rounds.append(self._first_rounds[-1] + -(-(stop - start) // size))
 
@@ -60,7 +60,10 @@ class DrawSchedule:
 
     def before(self, round_: int) -> Numbers:
         """How often each source is drawn before a round."""
-        return np.floor(due(self._phases, self.start(round_)) + self._lead).astype(np.int64)
+        if round_ not in self._befores:
+            self._befores = dict(list(self._befores.items())[-8:])
+            self._befores[round_] = np.floor(due(self._phases, self.start(round_)) + self._lead).astype(np.int64)
+        return self._befores[round_]
 
     def draws(self, round_: int) -> Numbers:
         """The sources of a round's draws, in order."""
@@ -89,10 +92,12 @@ class DrawSchedule:
 
         if not taken:
             return 0, 0, np.zeros_like(limits)
-        beyond = 1
-        while given(beyond) < taken and beyond < ENDLESS // self._size:
-            beyond *= 2
-        round_ = bisect_right(range(beyond), taken - 1, key=given) - 1
+        # While no source has reached its limit, a round has about `size` draws, so the search starts near its end.
+        first = max((taken - len(limits)) // self._size - 1, 0)
+        first, step = first * (given(first) < taken), 2
+        while given(first + step) < taken and step < ENDLESS // self._size:
+            step *= 2
+        round_ = first + bisect_right(range(first, first + step), taken - 1, key=given) - 1
         draws, places = self.allowed(round_, limits)
         places = places[: taken - given(round_)]
         counts = np.minimum(self.before(round_), limits) + np.bincount(draws[places], minlength=len(limits))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from functools import lru_cache
 
 import numpy as np
 
-from shardline.engine.ordering.dealing import Portion, deal_parts, dealt_before, share
+from shardline.engine.ordering.dealing import Portion, WholeParts, deal_parts, dealt_before, share
 from shardline.engine.ordering.order import Blocks, Composed, Joined, Order, Runs
 from shardline.engine.ordering.spans import span
 from shardline.sources.hashing import Numbers, derive, permutation
@@ -50,13 +51,18 @@ def lane_portions(
     parts: int, layout: Layout, lane: int, rotation: int, seed: int | None, node_seed: int
 ) -> list[Portion]:
     """A lane's portions of parts whose counts are unknown. The seeds are those of `order_samples`."""
-    portions, index, lanes = [Portion(part) for part in range(parts)], lane, layout.lanes
-    if layout.nodes > 1:
-        ranks = layout.world_size // layout.nodes
-        round_, rank = divmod(lane, layout.world_size)
-        portions = deal_parts(permuted(portions, node_seed), rank // ranks, layout.nodes)
-        index, lanes = round_ * ranks + rank % ranks, lanes // layout.nodes
+    if layout.nodes == 1:
+        return deal_parts(WholeParts(order_parts(parts, seed)), (lane - rotation) % layout.lanes, layout.lanes)
+    ranks, (round_, rank) = layout.world_size // layout.nodes, divmod(lane, layout.world_size)
+    portions = deal_parts(WholeParts(order_parts(parts, node_seed)), rank // ranks, layout.nodes)
+    index, lanes = round_ * ranks + rank % ranks, layout.lanes // layout.nodes
     return deal_parts(portions if seed is None else permuted(portions, seed), (index - rotation) % lanes, lanes)
+
+
+@lru_cache(256)
+def order_parts(parts: int, seed: int | None) -> Numbers:
+    """The epoch's order of parts whose counts are unknown. Every lane asks for it, so it must not be changed."""
+    return np.arange(parts) if seed is None else permutation(parts, seed)
 
 
 def permuted(portions: list[Portion], seed: int) -> list[Portion]:

@@ -12,7 +12,7 @@ from typing import Any
 from shardline.engine.ordering.order import Order
 from shardline.engine.ordering.spans import complement, union
 
-_ORDERS_KEPT = 32
+_ORDERS_KEPT = 256
 
 
 class History:
@@ -31,10 +31,19 @@ class History:
         """The readers' records from each earlier layout that has any, oldest first."""
         return [history._records[key] for history in self.earlier if key in history._records]
 
-    def remaining(self, key: Hashable, whole: Callable[[], Order]) -> Order:
-        """What is left of a source's order. Its records are (order, delivered positions in it)."""
+    def remaining(
+        self,
+        key: Hashable,
+        whole: Callable[[], Order],
+        revise: Callable[[Order], Order] | None = None,
+        edition: str = "",
+    ) -> Order:
+        """What is left of a source's order. Its records are (order, delivered positions in it).
+
+        `revise` brings what an earlier layout left up to this `edition` of the data.
+        """
         earlier = self.before(key)
-        key = (key, len(earlier))
+        key = (key, len(earlier), edition)
         # A cycle keeps the order that the first layout to plan it gave it. Stored states rest on that.
         if planned := [history._orders[key] for history in self.earlier if key in history._orders]:
             return planned[0]
@@ -44,7 +53,8 @@ class History:
                 del self._orders[next(iter(self._orders))]
             if earlier:
                 order: Order = earlier[-1][0][0]
-                self._orders[key] = order.select(complement(union(spans for _, spans in earlier[-1]), order.size))
+                order = order.select(complement(union(spans for _, spans in earlier[-1]), order.size))
+                self._orders[key] = revise(order) if revise else order
             else:
                 self._orders[key] = whole()
         return self._orders[key]

@@ -139,6 +139,38 @@ class Joined(Order):
         return numbers
 
 
+class Shifted(Order):
+    """The numbers of `order`, each `offset` higher."""
+
+    def __init__(self, order: Order, offset: int) -> None:
+        self.size, self._order, self._offset = order.size, order, offset
+
+    def at(self, positions: Numbers) -> Numbers:
+        return self._order.at(positions) + self._offset
+
+
+class Copies(Order):
+    """The first samples of `order`, each `copies` times, for `lanes` lanes that are contiguous stretches.
+
+    Neighbouring lanes get the same block at the same time. Copy k of a sample has its number plus k times `total`.
+    """
+
+    def __init__(self, order: Order, total: int, copies: int, size: int, lanes: int, block: int) -> None:
+        self.size, self._order, self._total, self._copies, self._lanes = size, order, total, copies, lanes
+        self._block, self._rounds = block, size // lanes // block // copies * copies
+        self._in_turn = Strided(size, lanes)
+
+    def at(self, positions: Numbers) -> Numbers:
+        lanes, block, copies, in_blocks = self._lanes, self._block, self._copies, self._rounds * self._block
+        step, lane = np.divmod(self._in_turn.at(positions), lanes)
+        # What is left after whole rounds of blocks goes sample by sample.
+        whole = step < in_blocks
+        slot, copy = np.divmod(np.where(whole, step // block, step - in_blocks) * lanes + lane, copies)
+        own = np.where(whole, slot * block + step % block, slot + in_blocks * lanes // copies)
+        numbers: Numbers = self._order.at(own) + copy * self._total
+        return numbers
+
+
 class Wrapped(Order):
     """The first `size` positions of a sequence of `period`, which starts over at its end."""
 

@@ -38,6 +38,11 @@ def complement(spans: Spans, size: int) -> Spans:
     return union([np.concatenate([[0], spans.ravel(), [size]]).reshape(-1, 2)])
 
 
+def without(spans: Spans, others: Spans, size: int) -> Spans:
+    """The positions below `size` that are in `spans`, and not in `others`."""
+    return complement(union([complement(spans, size), others]), size)
+
+
 def within(spans: Spans, start: int, stop: int) -> Spans:
     """The part of `spans` from `start` up to `stop`, counted from `start`."""
     return union([np.clip(spans, start, stop) - start])

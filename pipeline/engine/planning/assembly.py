@@ -10,7 +10,7 @@ from typing import Any
 from shardline import stages
 from shardline.engine.planning.plan import Node
 from shardline.sources.errors import UsageError
-from shardline.stages import Repeat, Shuffle, Slice, SplitByRank, Subset, WithLength
+from shardline.stages import Repeat, RepeatSamples, Shuffle, Slice, SplitByRank, Subset, WithLength
 from shardline.stages.base.arguments import brief, check_count
 from shardline.stages.base.source import Directive, Listed, ResampleShards, ShuffleShards, Source, SplitByWorker
 from shardline.stages.base.stage import PipelineStage, SampleStage, WindowStage, walk
@@ -18,7 +18,7 @@ from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.inputs.indices import Indices, Load
 from shardline.stages.mixtures import Combination
 
-_ORDER = (Subset, ResampleShards, ShuffleShards, SplitByRank, SplitByWorker)
+_ORDER = (Subset, ResampleShards, ShuffleShards, RepeatSamples, SplitByRank, SplitByWorker)
 
 
 class Assembly:
@@ -42,7 +42,8 @@ class Assembly:
             # A dataset is loaded after a shuffle that directly follows it, so that the window holds indices.
             if isinstance(rest[at], Shuffle) and isinstance(rest[at - 1], Load):
                 rest[at - 1], rest[at] = rest[at], rest[at - 1]
-        directives = _directives(source, stages, shuffled=_implies_shard_shuffle(rest))
+        copied = any(isinstance(stage, RepeatSamples) for stage in stages)
+        directives = _directives(source, stages, shuffled=copied or _implies_shard_shuffle(rest))
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)
         self.folded = (source.directed(directives), *rest)

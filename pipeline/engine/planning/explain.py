@@ -45,7 +45,7 @@ def explain(plan: Plan, ranks: SplitByRank, total: int | None) -> str:
 
 def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]:
     for index, upstream in enumerate(node.inputs):
-        if names := node.stage.names if node.kind in ("mix", "interleave", "concat") else None:
+        if names := node.stage.names if node.kind in ("mix", "sizes", "interleave", "concat") else None:
             cycles = ", in cycles" * (upstream.kind == "cycles" and upstream.number == node.number)
             yield f"{indent}source {names[index]!r}{cycles}:", "", ""
         yield from _rows(upstream, plan, indent + "  " * bool(names))
@@ -57,7 +57,9 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
             index
         )
         yield _shown(indent, step.work) + role, level, pool + how
-    if node.kind == "lanes" and plan.layout.lanes > plan.layout.world_size:
+    if node.kind == "fill":
+        yield f"{indent}(a bad {'batch' if node.stage else 'sample'} is replaced by the next good one)", "", ""
+    elif node.kind == "lanes" and plan.layout.lanes > plan.layout.world_size:
         yield f"{indent}(the rank takes from its lanes in turn)", "", ""
     elif node.kind not in ("samples", "lanes", "teacher") and node.stage is plan.stages[node.number]:
         role = f": {_ROLES[node.kind]}" if isinstance(node.stage, Composite) and node.kind in _ROLES else ""

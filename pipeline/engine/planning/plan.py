@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from shardline.engine.planning.promises import LENGTH, POSITION, Promises
@@ -15,6 +16,7 @@ from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.mixtures import Mix
 from shardline.stages.parallel import Parallel
 from shardline.stages.ranks import Layout
+from shardline.stages.samples import Select
 
 Pool = Literal["caller", "threads", "processes"]
 
@@ -31,6 +33,10 @@ class Placement(NamedTuple):
         share: The fraction of the look-ahead budget that it gets, as one of several lanes or mixed sources.
         shuffled: Whether a mixture around it is shuffled.
         teacher: The later stage that gives the samples their stored seeds.
+        address: The slots of the pipelines that lead here through the mixtures around it.
+        was: The shape that its pipeline is to be planned in, if that is not simply the present one.
+        cycled: Whether its items come round for ever.
+        has_copies: Whether its source repeats samples on neighbouring lanes.
     """
 
     seed: int
@@ -44,6 +50,10 @@ class Placement(NamedTuple):
     share: float = 1.0
     shuffled: bool = False
     teacher: Augmenting | None = None
+    address: str = ""
+    was: Any = None
+    cycled: bool = False
+    has_copies: bool = False
 
 
 class Step(NamedTuple):
@@ -54,6 +64,13 @@ class Step(NamedTuple):
     seed_index: int
     on_error: OnError
     work: SampleStage
+    order_index: int = 0
+    gets_holes: bool = False
+
+    @property
+    def leaves_holes(self) -> bool:
+        """Whether a sample that fails keeps its place, as a `HOLE`."""
+        return self.on_error == "replace" or is_part(self.work, "leaves_holes")
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,9 @@ class Node:
         steps: For the kind "samples": the fused work on each item.
         member_steps: If the items are groups, the work that is first done on their members.
         pool: Where those steps run.
+        slots: For a combination: what stands for each input in seeds and in records.
+        edition: For a source: that of the data, if it is not simply the present one.
+        keeps_turns: For lanes: whether one that has ended goes on giving holes.
     """
 
     kind: str
@@ -79,6 +99,34 @@ class Node:
     steps: tuple[Step, ...] = ()
     member_steps: tuple[Step, ...] = ()
     pool: Pool = "caller"
+    slots: tuple[int, ...] = ()
+    edition: Any = None
+    keeps_turns: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """Tells it from the other nodes that keep a position, on any layout, and whatever maps are added."""
+        index = next((step.order_index for step in self.steps if step.work.many), self.placement.order_index)
+        return f"{self.placement.address}{self.kind}{index}"
+
+    @cached_property
+    def holds_items(self) -> bool:
+        """Whether it can be between two items that it has made of the same input."""
+        return self.kind in ("shuffle", "window", "pair", "pack") or any(
+            step.work.many and not isinstance(step.work, Select) for step in self.steps
+        )
+
+    @cached_property
+    def has_absent(self) -> bool:
+        """Whether the holes of a source that is gone can reach it."""
+        return self.kind == "absent" or any(node.has_absent for node in self.inputs)
+
+    @cached_property
+    def keeps_absent_places(self) -> bool:
+        """Whether there are such holes, and each lies where the source's item lay."""
+        plain = ("absent", "mix", "interleave", "concat", "lanes", "shuffle", "cycles", "samples", "slice", "epoch")
+        inner = all(node.keeps_absent_places for node in self.inputs if node.has_absent)
+        return self.has_absent and self.kind in plain and self.keeps_count and inner
 
     def walk(self) -> Iterator[Node]:
         """Every node that leads to this one, and then itself."""
@@ -109,12 +157,17 @@ class Node:
 
 def changes_count(step: Step) -> bool:
     """Whether the step can drop or add items."""
-    return step.work.many or (step.on_error != "raise" and not is_part(step.work, "leaves_holes"))
+    return step.work.many or (step.on_error != "raise" and not step.leaves_holes)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How a pipeline runs on one layout. A `dry` plan gives where its samples lie, and reads none."""
+    """How a pipeline runs on one layout. A `dry` plan gives where its samples lie, and reads none.
+
+    Attributes:
+        elastic: Whether everything that is not countable is done within the lanes.
+        data: Tells the plans of data that has changed since from each other, and from those of the present data.
+    """
 
     root: Node
     stages: list[PipelineStage]
@@ -122,6 +175,21 @@ class Plan:
     workers: int
     warnings: list[str]
     dry: bool
+    elastic: bool = False
+    data: str = ""
+
+    def of_data(self, data: str) -> Plan:
+        """The plan with that `data`."""
+        return replace(self, data=data)
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        """The nodes that hold items or count cycles."""
+        return {node.name: node for node in self.root.walk() if node.holds_items or node.kind in ("cycles", "epoch")}
+
+    def structure(self) -> list[tuple[str, bool]]:
+        """The nodes that fix the order, and whether each is in the lanes."""
+        return [(n.name, n.placement.in_lane) for n in self.root.walk() if n.kind not in ("samples", "fill", "lanes")]
 
     def mixture_index(self, node: Node) -> int:
         """Which of the plan's mixtures this is. Unlike its number, that stays when a `map` is added at a resume."""
@@ -129,7 +197,14 @@ class Plan:
 
     def countable_parts(self) -> str:
         """A digest of what can be counted within, as far as positions and orders rest on it. `on_error` changes it."""
-        plain = ("read", "teacher", "samples", "device", "lanes" * (self.layout.lanes == self.layout.world_size))
+        plain = (
+            "read",
+            "teacher",
+            "samples",
+            "fill",
+            "device",
+            "lanes" * (self.layout.lanes == self.layout.world_size),
+        )
         replayed = {id(inner) for node in self.root.walk() if node.kind == "generator" for inner in node.walk()}
         nodes = [node for node in self.root.walk() if node.kind not in plain and id(node) not in replayed]
         dealing = [node for node in nodes if node.kind in ("mix", "interleave", "concat", "cycles", "epoch")]

@@ -8,15 +8,28 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from shardline import stages
+from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.planning.assembly import check_plan
+from shardline.engine.planning.elastic import Split, below_packing, split_for_replacing, split_of
 from shardline.engine.planning.plan import Node, Placement, Plan, Pool, Step, changes_count
-from shardline.engine.planning.promises import POSITION, after_node, after_step, cycled, of_source
+from shardline.engine.planning.promises import (
+    LENGTH,
+    POSITION,
+    SAME_BATCHES,
+    Promises,
+    after_node,
+    after_step,
+    cycled,
+    of_source,
+)
+from shardline.engine.planning.shape import Branch, Combined, Shape, branches_of, combined
 from shardline.sources.catalog import Known
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive
-from shardline.stages.base.source import Files, Source
+from shardline.stages.base.source import Files, Listed, Source
 from shardline.stages.base.stage import (
     Fallible,
+    Part,
     PipelineStage,
     Reordering,
     SampleStage,
@@ -57,6 +70,9 @@ _KINDS = {
 }
 
 
+_PASSING_HOLES = ("shuffle", "batch", "mix", "interleave", "concat", "cycles", "slice", "epoch")
+
+
 class Listing(NamedTuple):
     """What listing a source has shown."""
 
@@ -72,6 +88,9 @@ def make_plan(
     cores: int = 1,
     earlier: bool = False,
     dry: bool = False,
+    elastic: bool = False,
+    was: Shape | None = None,
+    is_present: bool = True,
 ) -> Plan:
     """The plan for these stages, whose directives are folded into their sources. A pure function.
 
@@ -80,31 +99,64 @@ def make_plan(
         cores: What `parallel` takes if it is given no number.
         earlier: Plan an earlier part of the epoch, in which no error was skipped, to find what it delivered.
         dry: Leave out the work that keeps the count.
+        elastic: Do within the lanes all that would depend on the world size.
+        was: The shape to plan the pipeline in.
+        is_present: False for the plan of a layout that the epoch had before.
     """
-    planner, everything, source = _Planner(layout, listings, cores, earlier, dry), walk(pipeline), pipeline[0]
-    root = planner.plan(pipeline, Placement(int(source.seed), source.on_error, source.limits))
-    return Plan(root, everything, layout, planner.workers, check_plan(root, everything), dry)
+    everything, source = walk(pipeline), pipeline[0]
+    place = Placement(int(source.seed), source.on_error, source.limits, was=was)
+
+    def planned(split: Split | None, moves: bool) -> Plan:
+        planner = _Planner(layout, listings, cores, earlier, dry, is_present and not earlier, split, moves)
+        root = planner.filled(planner.plan(pipeline, place))
+        return Plan(root, everything, layout, planner.workers, check_plan(root, everything), dry, moves)
+
+    plan = planned(None, False)
+    if not elastic or earlier or dry:
+        return plan
+    # A countable pipeline has the same global batches already.
+    voted = next((node.inputs[0] for node in plan.root.walk() if node.kind == "together"), plan.root)
+    if not voted.promises.holds(POSITION):
+        return planned(split_of(pipeline), True)
+    return planned(split, False) if (split := split_for_replacing(pipeline)) else plan
 
 
 class _Planner:
-    """Placements go from the last stage to the source. Nodes, numbers and promises come back."""
+    """Placements go from the last stage to the source. Nodes, numbers and promises come back.
 
-    def __init__(self, layout: Layout, listings: Mapping[int, Listing], cores: int, earlier: bool, dry: bool) -> None:
+    `split` overrules where the lanes are merged. With `elastic`, cycles are also moved below packing.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        listings: Mapping[int, Listing],
+        cores: int,
+        earlier: bool,
+        dry: bool,
+        is_present: bool,
+        split: Split | None,
+        elastic: bool,
+    ) -> None:
         self._layout, self._listings, self._cores, self._earlier, self._dry = layout, listings, cores, earlier, dry
+        self._is_present, self._split, self._elastic = is_present, split, elastic
         self._numbers, self.workers = count(), 0
 
     def plan(self, pipeline: Sequence[Any], place: Placement) -> Node:
         """The node of the last stage."""
         *before, stage = pipeline
+        # Later stages keep their seeds when a mixture before them has lost or gained a source.
+        then = combined(place.was) if before and not self._is_present and _has_changed(pipeline[0], place.was) else None
         place = place._replace(
             order_index=sum(earlier.signature() is not None for earlier in before),
-            seed_index=sum(isinstance(earlier, Fallible) for earlier in walk(before)),
+            seed_index=sum(isinstance(s, Fallible) for s in walk(before[bool(then) :]))
+            + (then[0].fallible if then else 0),
+            has_copies=isinstance(pipeline[0], Listed) and bool(pipeline[0].find(stages.RepeatSamples)),
         )
+        chosen = self._split is not None and not place.address and self._split.stages == len(pipeline)
         # A rank splits into its lanes at the last stage that works by lane, if none before it needs them merged.
-        if not place.in_lane and stage.level == "lane" and all(inner.level != "rank" for inner in walk(pipeline)):
-            share = place.share * self._layout.world_size / self._layout.lanes
-            lane = self.plan(pipeline, place._replace(in_lane=True, share=share))
-            return Node("lanes", stage, lane.number, place, lane.promises, (lane,))
+        if not place.in_lane and (chosen or (stage.level == "lane" and all(s.level != "rank" for s in walk(pipeline)))):
+            return self._lanes(pipeline, place, self._split if chosen else None)
         if isinstance(stage, Combination):
             node = self._combination(stage, place)
         elif not before:
@@ -116,7 +168,39 @@ class _Planner:
                     node = self._fused(node, self._step(stage, number, index, place), place)
                 else:
                     node = self._node(part, number, place, node)
+            # A batch fills its own holes, and is itself one if all its samples were bad.
+            node = self.filled(node, stage) if isinstance(stage, stages.Batch) else node
         return node
+
+    def _lanes(self, pipeline: Sequence[Any], place: Placement, split: Split | None) -> Node:
+        inner = place._replace(in_lane=True, share=place.share * self._layout.world_size / self._layout.lanes)
+        lane = self.plan(pipeline, inner)
+        if split is None:
+            return Node("lanes", pipeline[-1], lane.number, place, lane.promises, (lane,))
+        lane = self.filled(lane)
+        if split.cycles is not None and not lane.promises.endless:
+            lane = self._cycles(stages.Repeat(), lane.number, inner._replace(order_index=-1), lane)
+        keeps_turns = split.keeps_turns and not lane.promises.holds(LENGTH)
+        promises = lane.promises.regaining(SAME_BATCHES, batched=False)
+        return Node("lanes", pipeline[-1], lane.number, place, promises, (lane,), keeps_turns=keeps_turns)
+
+    def filled(self, node: Node, stage: Any = None) -> Node:
+        """The node, without holes."""
+        if not node.promises.holes:
+            return node
+        return Node("fill", stage, node.number, node.placement, after_node("fill", stage, node.promises), (node,))
+
+    def _cycles(
+        self, stage: stages.Repeat, number: int, place: Placement, node: Node, path: tuple[int, ...] = ()
+    ) -> Node:
+        """`node` in cycles that no stage of the user's stands for."""
+
+        def wrap(inner: Node) -> Node:
+            return Node("cycles", stage, number, place, cycled(inner.promises, stage.epochs), (inner,))
+
+        if self._elastic and (packed := below_packing(node, wrap)):
+            return replace(packed, promises=cycled(node.promises, stage.epochs))
+        return replace(wrap(node), path=path)
 
     def _before(self, stage: PipelineStage, place: Placement) -> Placement:
         """What a stage decides for those before it."""
@@ -129,6 +213,8 @@ class _Planner:
                 return place._replace(demand=place.demand * stage.size, parallel=parallel)
             case stages.Pair() if place.in_lane:
                 return place._replace(demand=max(place.demand * self._layout.world_size // self._layout.lanes, 2))
+            case stages.Repeat() if stage.epochs is None:
+                return place._replace(cycled=True)
             case stages.EpisodeWindows():  # Every reader reads the frames as if it were alone.
                 return place._replace(in_lane=True)
             case Augmenting() if place.teacher:
@@ -139,46 +225,70 @@ class _Planner:
 
     def _source(self, source: Any, number: int, place: Placement) -> Node:
         place = place._replace(on_error="raise") if self._earlier else place
-        skips = place.on_error != "raise" and isinstance(source, Files) and not self._dry
-        promises = of_source(source, *self._listings.get(number, Listing()), skips, self._layout.nodes)
-        node = Node(_kind(source), source, number, place, promises)
+        on_error = place.on_error if isinstance(source, Files) and not self._dry else "raise"
+        promises = of_source(source, *self._listings.get(number, Listing()), on_error, self._layout.nodes)
+        if place.teacher and place.on_error == "replace":
+            raise UsageError('A teacher\'s store has a record for each sample, so on_error cannot be "replace". Skip.')
+        edition = place.was[2][1] if place.was and place.was[2][0] == "data" else None
+        node = Node(_kind(source), source, number, place, promises, edition=edition)
         return replace(node, kind="teacher", stage=place.teacher, inputs=(node,)) if place.teacher else node
 
     def _combination(self, stage: Combination, place: Placement) -> Node:
         mix = stage if isinstance(stage, stages.Mix) else None
         shares = mix.greatest_shares() if mix else [1 / len(stage.names)] * len(stage.names)
         shares = [1.0] * len(shares) if isinstance(stage, stages.Concat) else shares
-        branches = []
-        for pipeline, source, share in zip(stage.pipelines, stage.sources(), shares):
+        then = branches_of(place.was) or [Branch(name, slot, None, False, []) for slot, name in enumerate(stage.names)]
+        known, branches = {branch.name: branch for branch in then}, {}
+        for name, pipeline, source, share in zip(stage.names, stage.pipelines, stage.sources(), shares):
             inner = place._replace(
                 seed=derive(place.seed, source.seed),
                 on_error=place.on_error if source.on_error == "raise" else source.on_error,
                 limits=source.limits,
                 share=place.share * share,
                 shuffled=place.shuffled or stage.shuffled,
+                address=f"{place.address}{known[name].slot if name in known else 'new'}.",
+                was=known[name].shape if name in known else None,
+                cycled=place.cycled or bool(mix and mix.until == "never"),
             )
-            branches.append(self.plan(pipeline, inner))
-        number = next(self._numbers)
-        for index, node in enumerate(branches):
+            branches[name] = self.plan(pipeline, inner)
+        number, inputs = next(self._numbers), []
+        own = _as_it_was(mix, place.was) if mix and tuple(known) != stage.names else stage
+        for index, branch in enumerate(then):
+            path, address = (place.order_index, branch.slot), f"{place.address}{branch.slot}."
+            if (node := branches.get(branch.name)) is None:
+                absent = Promises(endless=branch.total == ENDLESS)
+                absent = absent if branch.countable else absent.uncounted(own, "has lost a source", "Put it back")
+                inputs.append(Node("absent", branch[2:4], number, place._replace(address=address), absent, path=path))
+                continue
             if stage.tag is not None:
-                node = self._fused(node, self._step(stage, number, index, place), node.placement)
-            node = replace(node, path=(place.order_index, index))
-            if mix and (cycles := mix.cycles(index)) != 1:
-                promises = cycled(node.promises, cycles)
-                node = Node("cycles", stages.Repeat(cycles), number, place, promises, (node,), node.path)
-            branches[index] = node
-        return self._node(stage, number, place, *branches)
+                node = self._fused(
+                    node, self._step(stage, number, stage.names.index(branch.name), place), node.placement
+                )
+            node = replace(node, path=path)
+            if isinstance(own, stages.Mix) and (cycles := own.cycles(index)) != 1:
+                node = self._cycles(stages.Repeat(cycles), number, place._replace(address=address), node, path)
+            inputs.append(node)
+        return replace(self._node(own, number, place, *inputs), slots=tuple(branch.slot for branch in then))
 
     def _step(self, stage: Any, number: int, index: int, place: Placement) -> Step:
         work: Any = parts(stage)[index]
         on_error = "raise" if self._earlier or not work.skippable else stage.on_error or place.on_error
-        return Step(number, index, -1 if is_part(work, "on_members") else place.seed_index, on_error, work)
+        if on_error == "replace" and (
+            work.many or isinstance(work, Part)
+        ):  # No count is kept that a repeat could save.
+            on_error = "skip"
+        seed_index = -1 if is_part(work, "on_members") else place.seed_index
+        return Step(number, index, seed_index, on_error, work, place.order_index)
 
     def _fused(self, upstream: Node, step: Step, place: Placement) -> Node:
         """`step` after `upstream`, in one node with it wherever that changes no position."""
         if self._dry and not changes_count(step):
             return upstream
-        promises = after_step(step.work, step.on_error != "raise", upstream.promises)
+        owner = step.work.owner if isinstance(step.work, Part) else None
+        if step.work.many or not isinstance(owner, (type(None), stages.Batch, Combination)):
+            upstream = self.filled(upstream)
+        step = step._replace(gets_holes=upstream.promises.holes)
+        promises = after_step(step.work, step.on_error, upstream.promises)
         place = place if step.work.pooled else place._replace(parallel=None)
         node = Node("samples", step.work, step.number, place, promises, (upstream,), steps=(step,))
         samples = upstream.inputs[0] if upstream.kind == "batch" else upstream
@@ -203,14 +313,23 @@ class _Planner:
 
     def _node(self, stage: Any, number: int, place: Placement, *inputs: Node) -> Node:
         """The node of a stage that does not work sample by sample."""
-        if isinstance(stage, ExpectRanks) and stage.world_size != self._layout.world_size and not self._earlier:
+        if isinstance(stage, ExpectRanks) and stage.world_size != self._layout.world_size and self._is_present:
             raise UsageError(
                 f"global_batch_size was divided for a world size of {stage.world_size}, and now it is "
                 f"{self._layout.world_size}. Call from_config after torch.distributed is initialised."
             )
-        kind = _kind(stage)
+        kind = "sizes" if isinstance(stage, stages.Mix) and stage.by is not None else _kind(stage)
         if isinstance(stage, (stages.Parallel, stages.WithLength, ExpectRanks)) or (self._dry and kind == "device"):
             return inputs[0]
+        if kind == "episodes" and inputs[0].promises.holes:
+            raise UsageError('on_error="replace" would put another frame in the place of a bad one. Let it raise.')
+        if kind not in _PASSING_HOLES:
+            inputs = tuple(map(self.filled, inputs))
+        if kind == "cycles" and self._elastic and below_packing(inputs[0], lambda inner: inner):
+            packed = self._cycles(stage, number, place, inputs[0])
+            return replace(packed, promises=after_node(kind, stage, inputs[0].promises))
+        if kind == "batch" and self._split and self._split.ends_with_first and not place.in_lane:
+            stage = replace(stage, drop_last=True, pad=False)
         if kind == "episodes" and inputs[0].promises.holds(POSITION) and stage.pad and stage.step == 1:
             kind = "frames"
         return Node(kind, stage, number, place, after_node(kind, stage, *(node.promises for node in inputs)), inputs)
@@ -218,3 +337,21 @@ class _Planner:
 
 def _kind(stage: PipelineStage) -> str:
     return next(kind for base, kind in _KINDS.items() if isinstance(stage, base))
+
+
+def _has_changed(source: Any, was: Shape | None) -> bool:
+    """Whether a combination, or one within it, has other pipelines than it had."""
+    then = branches_of(was)
+    if not then or tuple(branch.name for branch in then) != source.names:
+        return bool(then)
+    return any(_has_changed(pipeline[0], branch.shape) for pipeline, branch in zip(source.pipelines, then))
+
+
+def _as_it_was(mix: stages.Mix, was: Shape) -> stages.Mix:
+    """The mixture with the names, weights and repeats that it had. A pipeline that is gone stands as a mock."""
+    own, present = Combined(*was[2][1:]), dict(zip(mix.names, mix.pipelines))
+    names = tuple(branch.name for branch in branches_of(was))
+    pipelines = tuple(present.get(name, (stages.Mock(None, 0),)) for name in names)
+    repeats = tuple(own.repeats) if own.repeats else None
+    blank = replace(mix, names=names, pipelines=pipelines, repeats=repeats, schedule=((0, None),), exact=None)
+    return blank.with_setting(own.setting)

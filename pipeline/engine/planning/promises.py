@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardline import stages
 from shardline.sources.catalog import Known
+from shardline.stages.base.source import Listed
 from shardline.stages.inputs.generated import Produced
 from shardline.stages.inputs.indices import Indices
 
@@ -20,7 +21,12 @@ RESUME = "A resume reads only what was open"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
 
 _AHEAD_OF_TIME = "Store its output with .write_shards(), and train from those shards"
-_SKIPS = "may skip samples", 'Find them with shardline verify, and leave on_error at "raise"'
+_SKIPS = "may skip samples", 'Pass on_error="replace", or find them with shardline verify'
+_REPLACES = (
+    "may put repeats in the places of bad samples",
+    'Find them with shardline verify, and leave on_error at "raise"',
+)
+_ELASTIC = "Pass lanes= and elastic=True to the source"
 _UNEVEN = "can give some ranks one item more", "Add .batched(n), with n above 1 or pad=True"
 _BY_RANK = "counts each rank's items", "Leave it out, and count the steps in the loop"
 
@@ -37,12 +43,16 @@ class Loss(NamedTuple):
 
 
 class Promises(NamedTuple):
-    """The losses of each promise. An `endless` stream's length counts as known, and its steps as equal."""
+    """The losses of each promise. An `endless` stream's length counts as known, and its steps as equal.
+
+    With `holes`, the places of bad samples have yet to be filled.
+    """
 
     lost: Mapping[str, tuple[Loss, ...]] = {}
     endless: bool = False
     batched: bool = False
     live_source: Any = None
+    holes: bool = False
 
     def holds(self, promise: str) -> bool:
         """Whether nothing has cost this promise."""
@@ -63,19 +73,26 @@ class Promises(NamedTuple):
 
     def uncounted(self, stage: Any, reason: str, remedy: str, stays_endless: bool = True) -> Promises:
         """After a stage that drops or adds an unknown number of items."""
-        after = self.losing(stage, reason, remedy, POSITION, RESHARD, SAME_BATCHES)
+        after = self.losing(stage, reason, remedy, POSITION).losing(stage, reason, _ELASTIC, SAME_BATCHES)
         if self.endless and stays_endless:
             return after
         after = after.losing(stage, reason, remedy, LENGTH)
         return after._replace(lost={**after.lost, EQUAL_STEPS: after.lost[LENGTH]}, endless=False)
 
 
-def of_source(source: Any, known: Known, resumable: bool, skips: bool, nodes: int) -> Promises:
+def _after_errors(stage: Any, on_error: Any, promises: Promises) -> Promises:
+    if on_error == "replace":
+        promises = promises.losing(stage, *_REPLACES, ONCE).losing(stage, _REPLACES[0], _ELASTIC, SAME_BATCHES)
+        return promises._replace(holes=True)
+    return promises if on_error == "raise" else promises.uncounted(stage, *_SKIPS).losing(stage, *_SKIPS, ONCE)
+
+
+def of_source(source: Any, known: Known, resumable: bool, on_error: Any, nodes: int) -> Promises:
     """What holds for a source, of which so much is `known`."""
     promises = Promises()
     if not (resumable and source.resumable):
         reason = "cannot be read again, so it resumes only between epochs"
-        promises = Promises(live_source=source).losing(source, reason, "Save its items first", RESUME)
+        promises = Promises(live_source=source).losing(source, reason, "Save its items first", RESUME, RESHARD)
     if isinstance(source, Produced):
         if source.count is None or source.live:
             why = ("is live", "Save its items first") if source.live else ("has no count", "Pass count=")
@@ -90,20 +107,22 @@ def of_source(source: Any, known: Known, resumable: bool, skips: bool, nodes: in
         promises = promises.uncounted(source, "has no counts", remedy)
     elif isinstance(source, Indices) and (source.pad or source.drop_last or source.weights is not None):
         promises = promises.losing(source, "drops or repeats samples", "Leave out drop_last, pad and weights", ONCE)
-    if skips:
-        promises = promises.uncounted(source, *_SKIPS).losing(source, *_SKIPS, ONCE)
+    if repeated := isinstance(source, Listed) and source.find(stages.RepeatSamples):
+        promises = promises.losing(repeated, "gives copies of samples", "Do without that", ONCE)
+    # Without counts a sample has no place to keep.
+    promises = _after_errors(source, "skip" if on_error == "replace" and known == "nothing" else on_error, promises)
     if nodes > 1:
         promises = promises.losing(source, "keeps each node to its shards", "Leave out nodes=", SAME_BATCHES)
     even = isinstance(source, Indices) and (source.pad or source.drop_last)
     return promises if even else promises.losing(source, *_UNEVEN, EQUAL_STEPS)
 
 
-def after_step(work: Any, skips: bool, promises: Promises) -> Promises:
+def after_step(work: Any, on_error: Any, promises: Promises) -> Promises:
     """What holds after some per-sample work."""
     if work.many:
         remedy = "Use .subset() on an index" if isinstance(work, stages.Select) else _AHEAD_OF_TIME
         promises = promises.uncounted(work, "drops or adds an unknown number of items", remedy)
-    return promises.uncounted(work, *_SKIPS).losing(work, *_SKIPS, ONCE) if skips else promises
+    return _after_errors(work, on_error, promises)
 
 
 def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
@@ -111,6 +130,9 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
     lost = {name: losses for name in ALL if (losses := sum((each.lost.get(name, ()) for each in inputs), ()))}
     live = next((each.live_source for each in inputs if each.live_source), None)
     promises = Promises(lost, any(each.endless for each in inputs), any(each.batched for each in inputs), live)
+    promises = promises._replace(holes=kind != "fill" and any(each.holes for each in inputs))
+    if kind == "fill":
+        return promises
     if promises.batched and kind not in ("device", "slice", "epoch", "together"):
         promises = promises.losing(stage, "works on a rank's batches", "Batch last", SAME_BATCHES)
     if kind in ("slice", "epoch") or (kind == "batch" and stage.drop_last) or getattr(stage, "drop_short", 0) is True:
@@ -131,20 +153,25 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
         case "together":
             if stage.until == "first":
                 promises = promises.losing(stage, "leaves the longer ranks' last items out", 'Pass "last"', ONCE)
-            return promises.uncounted(stage, "ends the epoch by a vote", "Leave it out", False).regaining(EQUAL_STEPS)
+            voted = promises.uncounted(stage, "ends the epoch by a vote", "Leave it out", False).regaining(EQUAL_STEPS)
+            return voted.regaining(SAME_BATCHES) if promises.holds(SAME_BATCHES) else voted
         case "window" | "pack":
             if kind == "pack" and stage.last == "drop":
                 promises = promises.losing(stage, "leaves the last tokens out", 'Pass last="pad"', ONCE)
             return promises.uncounted(stage, "makes an unknown number of items", _AHEAD_OF_TIME)
         case "episodes":
-            return promises.uncounted(stage, "deals whole episodes", "Use counts, pad=True and step=1", False)
+            why = "deals whole episodes", "Use counts, pad=True and step=1"
+            return promises.uncounted(stage, *why, False).losing(stage, *why, RESHARD)
         case "generator":
-            promises = promises.losing(stage, "must be replayed", "Write it as an sl.stages.WindowStage", RESUME)
+            promises = promises.losing(
+                stage, "must be replayed", "Write it as an sl.stages.WindowStage", RESUME, RESHARD
+            )
             return promises.uncounted(stage, "makes an unknown number of items", _AHEAD_OF_TIME, False)
-        case "mix":
+        case "mix" | "sizes":
             drawn = [each.endless for each, share in zip(inputs, stage.greatest_shares()) if share]
             endless = (all if stage.until == "first" else any)(drawn) and promises.holds(LENGTH)
-            return _mixed(stage, promises._replace(endless=endless), len(drawn) == len(inputs))
+            promises = _mixed(stage, promises._replace(endless=endless), len(drawn) == len(inputs))
+            return promises.uncounted(stage, "draws by the items' sizes", "Leave out by=") if stage.by else promises
     return promises.regaining(LENGTH, EQUAL_STEPS) if promises.endless else promises
 
 

@@ -46,6 +46,10 @@ class Chunk(NamedTuple):
         after = self.after
         return Chunk(self.items.pick(numbers), lambda taken: after(int(numbers[taken - 1]) + 1))
 
+    def without_holes(self) -> Chunk:
+        """The chunk with only the items that are there."""
+        return self.keeping(self.items.present()) if self.items.holes() else self
+
     @staticmethod
     def join(chunks: Sequence[Chunk]) -> Chunk:
         """Successive chunks of a stream as one."""
@@ -61,3 +65,46 @@ class Chunk(NamedTuple):
 
 
 Chunks = Generator[Chunk, None, None]
+
+_HELD, _SAME = "held", "="
+
+
+def holding(position: list[Any], count: int, beyond: Position) -> Position:
+    """The position of an operator that holds `count` more items, made of its input up to `beyond`.
+
+    `position` begins with that input's position before them. The two are much alike, so only the difference is kept.
+    """
+    return [*position, [_HELD, count, _difference(position[0], beyond)]]
+
+
+def held(position: list[Any]) -> tuple[list[Any], int | None, Position]:
+    """What was given to `holding`. The count is None in a position from before there was such a thing."""
+    if _is_held(last := position[-1]):
+        return position[:-1], last[1], _restored(position[0], last[2])
+    return position, None, None
+
+
+def bare(position: Position) -> Position:
+    """A position without what `holding` added at any depth. It can still be opened."""
+    return [bare(part) for part in position if not _is_held(part)] if isinstance(position, list) else position
+
+
+def _is_held(part: Any) -> bool:
+    return isinstance(part, list) and len(part) == 3 and part[0] == _HELD
+
+
+def _difference(old: Position, new: Position) -> Any:
+    """`new`, with `_SAME` for each list that is as in `old`. Where `new` has such a mark already, it gets one more."""
+    if isinstance(old, list) and isinstance(new, list):
+        return _SAME if old == new else [*map(_difference, old, new), *new[len(old) :]]
+    return _SAME + new if isinstance(old, list) and _is_mark(new) else new
+
+
+def _restored(old: Position, difference: Any) -> Position:
+    if isinstance(old, list) and isinstance(difference, list):
+        return [*map(_restored, old, difference), *difference[len(old) :]]
+    return difference[1:] or old if isinstance(old, list) and _is_mark(difference) else difference
+
+
+def _is_mark(part: Any) -> bool:
+    return isinstance(part, str) and part.startswith(_SAME)

@@ -16,11 +16,12 @@ from shardline.sources.errors import is_fatal
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.sources.limits import Limits
 from shardline.stages.base.buffers import BatchBuffers, BufferPool, Group, Work
-from shardline.stages.base.items import HOLE, Items, as_list
+from shardline.stages.base.credits import divided
+from shardline.stages.base.items import HOLE, Items, as_list, filled
 from shardline.stages.base.randomness import Scope
-from shardline.stages.base.stage import is_part, parts
+from shardline.stages.base.stage import PartlyDone, parts
 from shardline.stages.base.values import fingerprint, fingerprints, key_in, size_of
-from shardline.stages.batch import gives_batches
+from shardline.stages.batch import Collate, gives_batches
 from shardline.stages.samples import Select
 
 TASK_BYTES = 16 << 20
@@ -39,6 +40,9 @@ class Call(NamedTuple):
     part: int
     seed_index: int
     skips: bool
+    # Whether a sample that fails leaves a `HOLE`, and whether those that come in may be holes.
+    leaves_holes: bool = False
+    gets_holes: bool = False
 
 
 class Program(NamedTuple):
@@ -164,7 +168,7 @@ class Runner:
                 outcome.items, outcome.origins = items[:done], origins[:done]
             if faults and not call.skips:
                 outcome.rests.clear()  # They lie beyond the fault.
-            if stage.many or (faults and not (call.skips and is_part(stage, "leaves_holes"))):  # type: ignore[attr-defined]
+            if stage.many or (faults and not (call.skips and call.leaves_holes)):  # type: ignore[attr-defined]
                 _rearrange(outcome, values, faults, stage)
                 buffers = None
             else:
@@ -177,10 +181,13 @@ class Runner:
     ) -> tuple[list[Any], list[Fault]]:
         """The results, with `HOLE` for each fault, up to the first that is not skipped or until there is no room."""
         values, origins, owner = as_list(given.items.values), given.origins, self._stages[call.number]
+        if call.gets_holes and isinstance(stage, Collate):
+            values = list(map(_without_holes, values))
+        holes = [number for number, value in enumerate(values) if value is HOLE] if call.gets_holes else []
         if not stage.runs_user_code:
             try:
                 with Busy(owner, lambda: work.labels):
-                    return stage.apply_all(values, work), []
+                    return _apply_around(holes, stage, values, work, call.skips)
             except Exception:
                 pass  # The loop below finds the sample.
         results, faults, apply = list[Any](), [], stage.apply
@@ -192,6 +199,9 @@ class Runner:
             for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
                 if room < 0 and (origins is None or origins[len(results)] != origins[len(results) - 1]):
                     break
+                if holes and value is HOLE:
+                    results.append([] if stage.many else HOLE)
+                    continue
                 scope.reseed(seed)
                 scope.item = value
                 try:
@@ -203,6 +213,41 @@ class Runner:
                     if not call.skips or is_fatal(error):
                         break
         return results, faults
+
+
+def _without_holes(group: Group | Items) -> Any:
+    """The group with repeats of its good members in its holes, or a hole if it has no good member."""
+    members = group.members if isinstance(group, Group) else group
+    if not (holes := members.holes()) or len(holes) == len(members):
+        return HOLE if holes else group
+    if not isinstance(group, Group):
+        return filled(members)
+    group.buffers.vacant = holes
+    return Group(filled(members), group.buffers)
+
+
+def _apply_around(
+    holes: list[int], stage: Any, values: list[Any], work: Work, skips: bool
+) -> tuple[list[Any], list[Fault]]:
+    """`apply_all` on each stretch between the holes, so that every image still goes to its own row of the batch."""
+    results, faults = list[Any](), list[Fault]()
+    for start, stop in zip([0, *(hole + 1 for hole in holes)], [*holes, len(values)]):
+        own = work
+        if holes:
+            own = work._replace(seeds=work.seeds[start:stop], labels=work.labels[start:stop], start=work.start + start)
+        try:
+            results += stage.apply_all(values[start:stop] if holes else values, own) if stop > start else []
+        except PartlyDone as done:
+            if done.stage is not stage:
+                raise
+            results += done.results
+            for number in sorted(done.errors):
+                faults.append(Fault(start + number, work.labels[start + number], done.errors[number]))
+                results[start + number] = HOLE
+                if not skips:
+                    return results[: start + number + 1], faults
+        results += [[] if stage.many else HOLE] * (stop < len(values))
+    return results, faults
 
 
 def _origins(items: Items, origins: Numbers | None) -> Numbers:
@@ -225,6 +270,9 @@ def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage:
             marks = [mark for made, item in given for mark in fingerprints([None if m is item else m for m in made])]
         else:
             marks = [0 if (key := key_in(value)) is None else fingerprint(key) for value in items.values]
+        if counts.max(initial=0) > 1:
+            credits = zip(as_list(outcome.items.credits), counts.tolist())
+            items.own_credits = [part for credit, count in credits for part in divided(credit, count)]
         items.own_ids = spread(ids, np.array(marks, np.uint64))
         items.seeds = np.where(repeats > 0, spread(items.seeds, -1 - repeats), items.seeds)
     outcome.items, outcome.origins = items, origins if outcome.origins is None else outcome.origins[origins]

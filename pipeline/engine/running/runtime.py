@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from shardline.engine.ordering.editions import Edition, Grown
 from shardline.engine.running.counters import METERED, STORED, Meter
 from shardline.engine.running.executors import Executors
 from shardline.engine.running.prefetch import Prefetcher
@@ -35,6 +36,7 @@ class Runtime:
         group: The process group of the ranks, if the user gave one.
         commits: Where each branch on the Hub is held, for all sources and DataLoader workers.
         known: For each source's number, the most that its catalog may use: what a loaded state knew.
+        listings: Goes up whenever a source's catalog is made or dropped.
         reached: For a source's number, "end" once it was read to its end, or "anywhere" if its order can get there.
         records: What each replay of a teacher has open.
         waited: Seconds that the consumer spent waiting for items.
@@ -51,7 +53,8 @@ class Runtime:
         self.watchdog = Watchdog(self.stages, hang_seconds(self.stages), self.meters)
         self.prefetcher, self.executors = Prefetcher(), Executors(self.stages)
         self._storages, self._catalogs, self._warned = dict[int, Storage](), dict[int, Catalog](), set[str]()
-        self._passes = 0
+        self._editions, self._present = dict[tuple[int, str], Catalog](), dict[int, Edition]()
+        self._passes = self.listings = 0
 
     def storage(self, number: int) -> Storage | None:
         """What a source reads through, if it is files. All of a pipeline's share one read-ahead budget."""
@@ -61,16 +64,41 @@ class Runtime:
             )
         return self._storages.get(number)
 
-    def catalog(self, number: int) -> Catalog:
-        """A source's catalog. It is listed once, so every epoch sees the same data."""
+    def catalog(self, number: int, editions: Sequence[Edition] = ()) -> Catalog:
+        """A source's catalog. It is listed once, so every epoch sees the same data.
+
+        With `editions`, it is the first of them, and after it the parts that each other one adds.
+        """
         if number not in self._catalogs:
-            source = self.sources[number]
-            subsets = tuple(directive for directive in source.directives if isinstance(directive, Subset))
-            if (resampled := source.find(ResampleShards)) and subsets:
-                raise UsageError("Resampling reads whole shards, so it cannot keep to a subset. Use .repeat().")
-            catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
-            self._catalogs[number] = Selection(catalog, subsets) if subsets else catalog
-        return self._catalogs[number]
+            self._catalogs[number], self.listings = self._listed(number, self.sources[number]), self.listings + 1
+            self._editions = {key: catalog for key, catalog in self._editions.items() if key[0] != number}
+            subsets = [each.summary() for each in self.sources[number].directives if isinstance(each, Subset)]
+            self._present[number] = [len(self._catalogs[number].urls), subsets]
+        if not editions or list(editions) == [self._present[number]]:
+            return self._catalogs[number]
+        if (key := (number, str(editions))) not in self._editions:
+            each = [self.catalog(number, [edition]) for edition in editions] if len(editions) > 1 else None
+            self._editions[key] = Grown(each) if each else self._listed(number, self._as_it_was(number, *editions[0]))
+        return self._editions[key]
+
+    def edition(self, number: int) -> Edition:
+        """That of a source's data as it is now."""
+        self.catalog(number)
+        return self._present[number]
+
+    def _listed(self, number: int, source: Listed) -> Catalog:
+        subsets = tuple(directive for directive in source.directives if isinstance(directive, Subset))
+        if (resampled := source.find(ResampleShards)) and subsets:
+            raise UsageError("Resampling reads whole shards, so it cannot keep to a subset. Use .repeat().")
+        catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
+        return Selection(catalog, subsets) if subsets else catalog
+
+    def _as_it_was(self, number: int, files: int, summaries: list[Any]) -> Listed:
+        source, urls = self.sources[number], self._catalogs[number].urls
+        others = [each for each in source.directives if not isinstance(each, Subset)]
+        subsets = [each for each in source.directives if isinstance(each, Subset)]
+        source = source.directed((*map(Subset.as_it_was, subsets, summaries), *others))
+        return source.limited_to(urls[:files]) if isinstance(source, Files) and files < len(urls) else source
 
     def limit_knowledge(self, known: dict[int, Known]) -> None:
         """Plan with no more than `known` from now on."""
@@ -79,6 +107,7 @@ class Runtime:
         for number, catalog in list(self._catalogs.items()):
             if catalog.known != known.get(number):
                 self._catalogs.pop(number).close()
+                self.listings += 1
 
     def hold_commits(self, chosen: Mapping[str, str] | None = None) -> bool:
         """Read these commits from now on. Return whether the data must be listed again.
@@ -95,6 +124,7 @@ class Runtime:
         if moved:
             self._stop_reading()
             earlier, self._storages, self._catalogs = self._storages, {}, {}
+            self.listings += 1
             for number, storage in earlier.items():
                 storage.commits = Commits(before)  # A pass that is still open keeps to what it listed.
                 if successor := self.storage(number):
@@ -159,7 +189,7 @@ class Runtime:
             self._close_sources()  # A thread that was between two reads may have opened one more.
 
     def _close_sources(self) -> None:
-        for catalog in self._catalogs.values():
+        for catalog in (*self._catalogs.values(), *self._editions.values()):
             catalog.close()
         for storage in self._storages.values():
             storage.close()

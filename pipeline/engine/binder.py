@@ -1,0 +1,189 @@
+"""Turns a state into the operator that goes on from it, with all that earlier layouts of its epoch have left."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from functools import partial
+from typing import Any
+
+from shardline.engine.operators.base import Operator
+from shardline.engine.operators.binding import bind, bind_alone
+from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.carry import LOSSY, Carry
+from shardline.engine.ordering.history import History
+from shardline.engine.ordering.spans import span
+from shardline.engine.planning.assembly import Assembly
+from shardline.engine.planning.plan import Plan
+from shardline.engine.planning.planner import Listing, make_plan
+from shardline.engine.planning.shape import Shape, as_it_was
+from shardline.engine.running.runtime import Runtime
+from shardline.engine.state import State
+from shardline.sources.errors import ShardlineWarning, StateError, UsageError
+from shardline.sources.hashing import digest
+from shardline.stages import Parallel, Subset
+from shardline.stages.base.credits import source_of
+from shardline.stages.base.items import HOLE, Items, as_list, key_of
+from shardline.stages.base.source import Source
+from shardline.stages.parallel import usable_cores
+from shardline.stages.ranks import Layout
+
+
+class Binder:
+    """Plans and binds one pipeline. It reads no sample."""
+
+    def __init__(self, assembly: Assembly, runtime: Runtime) -> None:
+        self.assembly, self.runtime = assembly, runtime
+        self._history = "", History()
+
+    def plan(
+        self,
+        layout: list[int],
+        settings: Any = None,
+        shape: Shape | None = None,
+        earlier: bool = False,
+        dry: bool = False,
+    ) -> Plan:
+        """The plan for a layout, with the `settings` and the `shape` that the pipeline had if they are given.
+
+        `earlier` plans a part of the epoch in which no error was skipped, to find what it delivered.
+        """
+        runtime, stages = self.runtime, self.assembly.folded
+        if settings is not None:
+            stages, shape = (
+                as_it_was(stages, shape, settings) if shape else (self.assembly.with_settings(settings), None)
+            )
+        catalogs = {number: runtime.catalog(number) for number in runtime.sources}
+        return make_plan(
+            stages,
+            Layout(*layout),
+            {number: Listing(catalog.known, catalog.resumable) for number, catalog in catalogs.items()},
+            cores=usable_cores() if any(isinstance(s, Parallel) and s.workers is None for s in runtime.stages) else 1,
+            earlier=earlier,
+            dry=dry,
+            elastic=self.assembly.ranks.elastic,
+            was=shape or None,
+            is_present=settings is None,
+        )
+
+    def history(self, state: State) -> History:
+        """What the countable layouts before the state's own have delivered. It is worked out once."""
+        if not state.history:
+            return History()
+        name = digest([state.history, state.epoch, state.layout, state.settings, state.shape, bool(state.carry)])
+        if name != self._history[0]:
+            history = History()
+            for layout, settings, steps, *shape in state.history:
+                plan = self.plan(layout, settings, shape[0] if shape else state.shape, earlier=True)
+                plan = plan.of_data(digest(shape)) if shape else plan
+                reader = Reader(self.runtime, plan, plan.layout, history, state.epoch, 0, layout[0])
+                for operator in [bind(plan.root, reader._replace(lane=rank)) for rank in range(layout[0])]:
+                    operator.mark_delivered(span(0, min(steps, operator.count or 0)))
+                history = History(history)
+            self._history = name, history
+        return self._history[1]
+
+    def forget(self) -> None:
+        """The sources are being listed again."""
+        self._history = "", History()
+
+    def bind(
+        self,
+        state: State,
+        dry: bool = False,
+        reads_on: bool = False,
+        plan: Plan | None = None,
+        carry: Carry | None = None,
+    ) -> Operator:
+        """The operator in which `state.position` is a position. With `reads_on`, it reads ahead into the next epoch."""
+        plan, (worker, workers) = plan or self.plan(state.layout, shape=state.shape, dry=dry), state.worker
+        for stage in plan.stages:
+            if isinstance(stage, Source) and not stage.splittable and plan.layout.lanes * workers > 1:
+                raise UsageError(
+                    f"{stage!r} must be read in order by one reader, and here are {plan.layout.lanes} lanes with "
+                    f"{workers} DataLoader workers each. Use .parallel() in place of the workers, and "
+                    ".split_by_rank(False) if each rank has a source of its own."
+                )
+        history, notes = self.history(state), dict(copy.deepcopy(state.notes))
+        reader = Reader(
+            self.runtime, plan, plan.layout, history, state.epoch, state.rank, state.layout[0], worker, workers
+        )
+        if state.carry:
+            carry = carry or Carry(*state.carry[0])
+            carry.reread = _Rereader(self, state, history).items
+        following = _in_next_epoch if reads_on and not carry and not state.shape else None
+        return bind(
+            plan.root, reader._replace(loader_seed=state.loader_seed, notes=notes, following=following, carry=carry)
+        )
+
+    def bind_part(self, plan: Plan, history: History, epoch: int, where: list[Any], **more: Any) -> Operator | None:
+        """The operator with these `whereabouts`, or None if it was in a source that is gone."""
+        name, lane, lanes, rotation, path = where
+        reader = Reader(
+            self.runtime, plan, plan.layout, history, epoch, lane, lanes, rotation=rotation, path=tuple(path)
+        )
+        return bind_alone(plan.by_name[name], reader._replace(**more)) if name in plan.by_name else None
+
+
+def _in_next_epoch(reader: Reader) -> Reader:
+    return reader._replace(epoch=reader.epoch + 1, history=History())
+
+
+class _Rereader:
+    """Reads remnants again, each as the lane did that left it."""
+
+    def __init__(self, binder: Binder, state: State, history: History) -> None:
+        self._binder, self._state, self._history, self._plans = binder, state, history, dict[str, Plan]()
+
+    def items(self, remnant: list[Any]) -> Items:
+        """Its items. Those that the data no longer has are holes."""
+        (where, position, carried, origin, notes), state = remnant, self._state
+        _, layout, settings, shape, is_outdated = next(each for each in state.carry[1] if each[0] == origin)
+        if origin not in self._plans:
+            self._plans[origin] = self._binder.plan(layout, settings, shape)
+        if carry := carried and Carry(*carried):
+            carry.reread = partial(self._within, LOSSY in carry.facts)
+        more = {"notes": dict(copy.deepcopy(notes)), "carry": carry}
+        operator = self._binder.bind_part(self._plans[origin], self._history, state.epoch, where, **more)
+        if operator is None:
+            raise StateError("The state is damaged: it holds the items of a stage that this pipeline does not have.")
+        try:
+            items = operator.held_at(position)
+        except StateError:
+            if not is_outdated:
+                raise
+            message = (
+                f"What {operator.node.stage!r} held when the data changed cannot be put together without what is gone, "
+                "so the rest of its open window or document is left out. To lose nothing, give a source the weight 0 "
+                "for a while before you remove it."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=1)
+            return Items.join([])
+        return self._without_dropped(items) if is_outdated else items
+
+    def _within(self, was_lossy: bool, remnant: list[Any]) -> Items:
+        """A remnant as part of a later one, which is checked against what it was then."""
+        return self.items(remnant) if was_lossy else self._as_then(remnant)
+
+    def _as_then(self, remnant: list[Any]) -> Items:
+        filtering, self._filters = self._filters, False
+        try:
+            return self.items(remnant)
+        finally:
+            self._filters = filtering
+
+    _filters = True
+
+    def _without_dropped(self, items: Items) -> Items:
+        values, sources = list(as_list(items.values)), self._binder.runtime.sources
+        for number, (label, credit) in enumerate(
+            zip(as_list(items.labels), as_list(items.credits)) if self._filters else ()
+        ):
+            if isinstance(group := values[number], Items):
+                group = self._without_dropped(group)
+                values[number] = group.pick(group.present()) or HOLE
+            # An item of several samples stays whole.
+            elif not isinstance(credit, list) and label is not None and (source := sources.get(source_of(credit))):
+                subsets = [directive for directive in source.directives if isinstance(directive, Subset)]
+                values[number] = values[number] if all(s.chosen([key_of(label)])[0] for s in subsets) else HOLE
+        return items.holding(values)
