@@ -13,7 +13,7 @@ from shardline.builders.mixtures import mix as mix
 from shardline.builders.shards import mock as mock
 from shardline.builders.shards import shards as shards
 from shardline.config import from_config as from_config
-from shardline.engine.merging import merge_states
+from shardline.engine.merging import merge_states as merge_states
 from shardline.pipeline import Pipeline as Pipeline
 from shardline.sampler import Sampler as Sampler
 from shardline.sources import audio as audio

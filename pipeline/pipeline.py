@@ -147,8 +147,8 @@ class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableD
     def consumed(self, state_dict: Mapping[str, Any] | None = None) -> dict[str, Consumed]:
         """The `samples`, `tokens` and `passes` that this rank has consumed of each source, in all epochs and resumes.
 
-        With a merged state, or that of `AllRanks`, they are those of all ranks. A source goes by its names in the mixtures around it,
-        joined by slashes. Tokens are counted by `pack` and `bucket`.
+        With a merged state, or that of `AllRanks`, they are those of all ranks. A source goes by its names in the
+        mixtures around it, joined by slashes. Tokens are counted by `pack` and `bucket`.
 
         >>> both = sl.mix({"a": sl.mock([1, 2, 3], 4), "b": sl.mock([4], 8)}).pack(10)
         >>> blocks = list(both)

@@ -10,7 +10,7 @@ from shardline.adapters.base import Callers
 def stored_ranks() -> int:
     """If it is loading a checkpoint: how many states `AllRanks` has listed there. Version 1 listed each rank's."""
     loading = Callers().locals_of("torch.distributed.checkpoint.state_dict_loader", "load")
-    if not hasattr(reader := loading.get("storage_reader"), "read_metadata"):
+    if (reader := loading.get("storage_reader")) is None:
         return 0
     entry = re.compile(re.escape(str(loading.get("key", ""))) + r".*\branks\.(\d+)\.salt")
     found = map(entry.fullmatch, reader.read_metadata().state_dict_metadata)

@@ -87,6 +87,7 @@ class Comparison:
     def __init__(self, tree: Tree, shape: Shape, sources: list[list[str]]) -> None:
         self.changes, self.known = list[str](), dict[int, Any]()
         self._names, self._sources, self._kept = tree.names(), iter(sources), list[tuple[int, Any, str]]()
+        self._is_combined = bool(tree.branches)
         self._compare(tree, shape)
 
     def _compare(self, tree: Tree, shape: Shape) -> None:
@@ -118,7 +119,7 @@ class Comparison:
     def compare_data(self, runtime: Runtime) -> None:
         """Check that each source has all that it had, once the runtime knows no more of them than the state did."""
         for number, edition, description in self._kept:
-            now, name = runtime.edition(number), f"source {self._names[number]!r}" if number else "the data"
+            now, name = runtime.edition(number), f"source {self._names[number]!r}" if self._is_combined else "the data"
             try:
                 fits = edition[0] <= now[0] and len(edition[1]) <= len(now[1])
                 fits = fits and describes(description, runtime.catalog(number, [edition]))

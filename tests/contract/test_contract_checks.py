@@ -124,7 +124,7 @@ def test_a_position_that_is_not_json(faulty):
         return (chunk._replace(after=lambda taken: {taken}) for chunk in self.upstream.open().rest())
 
     opaque = faulty(chunks=chunks, countable=property(lambda self: False, lambda self, countable: None))
-    fails("resume", opaque, "saving on rank 0 of 1.*JSON")
+    fails("resume", opaque, "saving on rank 0 of 1.*TypeError")
 
 
 def test_delivered_items_that_are_forgotten(faulty):

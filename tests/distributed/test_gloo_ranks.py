@@ -90,4 +90,4 @@ def test_a_checkpoint_restores_a_fresh_pipeline(saw, case):
 def test_own_positions_under_a_common_key_are_refused(saw):
     refused = [rank for rank in saw["checkpoint_uncountable"] if isinstance(rank, str)]
     assert len(refused) >= 3
-    check_refused(refused, "StateError", "put the rank in the key")
+    check_refused(refused, "StateError", "save sl.trainers.AllRanks")

@@ -51,7 +51,7 @@ def test_taking_in_turn_agrees_with_doing_it(seed):
 def test_portions_cover_every_row_once(parts, ranks, workers):
     hands = [deal_parts([Portion(part) for part in range(parts)], rank, ranks) for rank in range(ranks)]
     portions = [portion for hand in hands for worker in range(workers) for portion in deal_parts(hand, worker, workers)]
-    rows = sorted((part, row) for part, first, stride in portions for row in range(first, 50, stride))
+    rows = sorted((portion.part, row) for portion in portions for row in portion.rows(0, 50).tolist())
     assert rows == [(part, row) for part in range(parts) for row in range(50)]
 
 

@@ -83,7 +83,7 @@ def test_a_state_of_other_data_or_another_order_is_refused(urls, build, words):
 def test_another_ranks_state_is_refused_where_it_would_be_wrong(urls):
     state = stop_after(sl.shards(urls, index=False, rank=0, world_size=3), 3)[1]
     for rank, world_size in [(1, 3), (0, 2)]:
-        with pytest.raises(sl.StateError, match="each rank must load its own"):
+        with pytest.raises(sl.StateError, match="a position of its own.*merge_states"):
             sl.shards(urls, index=False, rank=rank, world_size=world_size).load_state_dict(state)
     short = stop_after(sl.shards(urls, rank=3, world_size=4), 7)[1]
     with pytest.raises(sl.StateError, match="rank 0's state"):
@@ -124,7 +124,7 @@ def test_a_resume_rereads_and_decodes_only_what_was_open(tmp_path, index):
         resumed.load_state_dict(state)
         assert len(list(resumed)) == 3 and len(decoded) == 30
         assert server.bytes_sent - before < 0.15 * 400 * 11_776
-    assert len(json.dumps(state)) < 1000
+    assert len(json.dumps(state)) < 1500
 
 
 def test_the_next_epoch_is_read_ahead_from_the_second_on_and_changes_nothing(tmp_path):

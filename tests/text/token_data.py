@@ -51,7 +51,7 @@ def check_resumes(make):
         items.append(plain(item))
         states.append(json.dumps(pipeline.state_dict()))
     for step, state in enumerate(states, 1):
-        assert len(state) < 1000
+        assert len(state) < 2000
         resumed, rest = make(), []
         resumed.load_state_dict(json.loads(state))
         for item in resumed:

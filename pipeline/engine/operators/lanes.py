@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardline.engine.operators.base import Input, Operator, carry_key, history_key
+from shardline.engine.operators.base import Input, Operator, carry_key
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS, share, taken_in_turn
@@ -126,8 +126,8 @@ class Lanes(Operator):
 
     @property
     def _key(self) -> Hashable:
-        """By the first source, since `on_error` can change the stage after which the lanes are merged."""
-        return history_key(next(self.node.walk()), self.reader, f"lanes {len(self.reader.path)}")
+        """A path has one such node. Its number would not do: `on_error` can move it, and so can a new source."""
+        return "lanes", self.reader.path
 
     def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
         return [(self.upstream, (at or 0) + self._offset if self.countable else at)]
