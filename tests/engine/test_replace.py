@@ -32,7 +32,8 @@ def test_images_are_replaced_inside_their_batchs_own_memory(dirty, workers, monk
     assert len(batches) == 4
     keys, marks, images = zip(*((b["__key__"], b["__pad__"], b["jpg"]) for b in batches))
     assert all(array is not None for array in found) and len(found) == 4 and len(prepared) <= 30
-    keys, good = sum(keys, []), {s["__key__"]: s["jpg"] for s in sl.shards(dirty, on_error="skip").decode(jpg=crop)}
+    keys = [key for some in keys for key in some]
+    good = {s["__key__"]: s["jpg"] for s in sl.shards(dirty, on_error="skip").decode(jpg=crop)}
     assert torch.cat(marks).nonzero().flatten().tolist() == sorted(BAD) and batches.skipped == len(BAD)
     assert [keys[n] for n in sorted(BAD)] == ["05", "05", "18", "24"]
     assert all(image.equal(good[key]) for key, image in zip(keys, torch.cat(images)))
@@ -64,7 +65,7 @@ def test_every_good_sample_comes_once_unmarked_in_equal_steps_and_resumes(seed):
 
     whole = [list(make(rank, 3)) for rank in range(3)]
     assert {len(batches) for batches in whole} == {len(make(0, 3))}
-    assert sorted(unmarked(sum(whole, []))) == sorted(set(range(size)) - bad)
+    assert sorted(unmarked([each for batches in whole for each in batches])) == sorted(set(range(size)) - bad)
     steps = rng.randrange(1, len(whole[0]) + 1)
     state, same, others = stop_after(make(0, 3), steps)[1], make(1, 3), [make(rank, 2) for rank in range(2)]
     for pipeline in (same, *others):
@@ -78,7 +79,7 @@ def test_without_batches_a_hole_gets_a_copy_of_the_next_good_sample():
     samples = list(sl.dataset(range(6)).map(failing({0, 2, 3, 5}), on_error="replace"))
     assert [sample["n"] for sample in samples] == [1, 1, 4, 4, 4, 1]
     assert len({id(sample["list"]) for sample in samples}) == 6
-    with pytest.raises(sl.ShardlineError, match="No sample is sound.*ZeroDivisionError"):
+    with pytest.raises(sl.ShardlineError, match=r"No sample is sound.*ZeroDivisionError"):
         list(sl.dataset(range(3)).map(failing({0, 1, 2}), on_error="replace"))
 
 

@@ -83,7 +83,7 @@ def test_a_state_of_other_data_or_another_order_is_refused(urls, build, words):
 def test_another_ranks_state_is_refused_where_it_would_be_wrong(urls):
     state = stop_after(sl.shards(urls, index=False, rank=0, world_size=3), 3)[1]
     for rank, world_size in [(1, 3), (0, 2)]:
-        with pytest.raises(sl.StateError, match="a position of its own.*merge_states"):
+        with pytest.raises(sl.StateError, match=r"a position of its own.*merge_states"):
             sl.shards(urls, index=False, rank=rank, world_size=world_size).load_state_dict(state)
     short = stop_after(sl.shards(urls, rank=3, world_size=4), 7)[1]
     with pytest.raises(sl.StateError, match="rank 0's state"):

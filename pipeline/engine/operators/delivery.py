@@ -60,8 +60,7 @@ class Together(Operator):
         start, (chunk, error) = stream.mark, stream.gather(1)
         if error is not None:
             return start, None, start, partial(_raise, error)
-        goes_on = chunk is not None and not (self.node.stage.until == "first" and self._is_hole(chunk))
-        return start, chunk, stream.mark, self._vote(goes_on)
+        return start, chunk, stream.mark, self._vote(chunk is not None)
 
     def _is_hole(self, chunk: Chunk) -> bool:
         """Whether it is the turn of a lane that has ended."""

@@ -71,6 +71,8 @@ class _Rounds(_RoundRobin):
         with ExitStack() as stack:
             streams = [stack.enter_context(each.open(position)) for each, position in self.inputs_at(at)]
             while (ready := [count for stream in streams[turn:] if (count := stream.ready())]) or turn:
+                if self.node.whole_rounds and len(ready) < len(streams) - turn:
+                    return
                 rounds, marks = 1 if turn else min(ready), [stream.mark for stream in streams]
                 holes = Items([HOLE] * rounds, np.zeros(rounds, np.uint64), [None] * rounds, None, np.full(rounds, -1))
                 pulled = [stream.pull(rounds) or Chunk(holes, lambda _: END) for stream in streams[turn:]]

@@ -87,6 +87,7 @@ class Node:
         slots: For a combination: what stands for each input in seeds and in records.
         edition: For a source: that of the data, if it is not simply the present one.
         keeps_turns: For lanes: whether one that has ended goes on giving holes.
+        whole_rounds: For such lanes: whether they stop before the first round that would have a hole.
     """
 
     kind: str
@@ -102,6 +103,7 @@ class Node:
     slots: tuple[int, ...] = ()
     edition: Any = None
     keeps_turns: bool = False
+    whole_rounds: bool = False
 
     @cached_property
     def name(self) -> str:

@@ -182,7 +182,8 @@ class _Planner:
             lane = self._cycles(stages.Repeat(), lane.number, inner._replace(order_index=-1), lane)
         keeps_turns = split.keeps_turns and not lane.promises.holds(LENGTH)
         promises = lane.promises.regaining(SAME_BATCHES, batched=False)
-        return Node("lanes", pipeline[-1], lane.number, place, promises, (lane,), keeps_turns=keeps_turns)
+        node = Node("lanes", pipeline[-1], lane.number, place, promises, (lane,))
+        return replace(node, keeps_turns=keeps_turns, whole_rounds=split.ends_with_first)
 
     def filled(self, node: Node, stage: Any = None) -> Node:
         """The node, without holes."""
