@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardline.engine.ordering.dealing import share
-from shardline.stages.base.credits import Tally
 
 Rows = list[list[Any]]
 
@@ -36,7 +35,7 @@ def summed(many: Iterable[Rows]) -> Rows:
     return [[name, *figures] for name, figures in sums.items()]
 
 
-def with_tally(rows: Rows, tally: Tally, names: Mapping[int, str]) -> Rows:
+def with_tally(rows: Rows, tally: Mapping[int, tuple[int, int]], names: Mapping[int, str]) -> Rows:
     """The rows after what a pass has delivered."""
     return summed([rows, [[names[source], *tally[source], 0, 0] for source in sorted(tally) if source in names]])
 

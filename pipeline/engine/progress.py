@@ -31,7 +31,7 @@ from shardline.sources.errors import ShardlineError, StateError, UsageError
 from shardline.sources.hashing import derive, digest
 from shardline.sources.storage.commits import Commits
 from shardline.stages import Shuffle
-from shardline.stages.base.credits import Tally, add
+from shardline.stages.base.credits import Tally
 from shardline.stages.base.items import as_list
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import walk
@@ -45,18 +45,18 @@ _inherited: list[object] = []
 class Pass:
     """One pass from `start`, and how far the consumer has got: `taken` items into the current chunk."""
 
-    def __init__(self, start: State) -> None:
+    def __init__(self, start: State, driver: Driver) -> None:
         self.start, self.passed, self.taken, self.running = start, start.steps, 0, True
         self.after: After | None = None
         self.operator: Operator | None = None
         self.countable_parts, self.is_over = "", False
         # What the earlier chunks count for, and the credits of the current one.
-        self.tally: Tally = {}
+        self.tally = Tally(len(driver.runtime.stages))
         self.credits: Any = None
 
     def turn_to(self, chunk: Chunk) -> None:
         """The consumer has had all of the current chunk."""
-        add(self.tally, (0, self.taken, 0) if self.credits is None else self.credits)
+        self.tally.add((0, self.taken, 0) if self.credits is None else self.credits)
         self.passed, self.taken, self.after, self.credits = (
             self.passed + self.taken,
             0,
@@ -66,8 +66,8 @@ class Pass:
 
     def consumed(self, driver: Driver) -> Rows:
         """The rows of what the consumer has received, without this pass's passes."""
-        add(tally := dict(self.tally), (0, self.taken, 0) if self.credits is None else self.credits[: self.taken])
-        return with_tally(self.start.consumed, {n: own for n, own in tally.items() if any(own)}, driver.names)
+        totals = self.tally.totals((0, self.taken, 0) if self.credits is None else self.credits[: self.taken])
+        return with_tally(self.start.consumed, totals, driver.names)
 
     def final_rows(self, driver: Driver) -> Rows:
         """Those that the next epoch starts with."""
@@ -154,7 +154,7 @@ class Progress:
         """Go on from `saved` in the next pass."""
         worker = _worker()
         self.loaded, self._latest = self.driver.adopt(saved, worker or (0, 1), strict), None
-        self._before = Pass(self.loaded)
+        self._before = Pass(self.loaded, self.driver)
         self._loaded_by, self._running = os.getpid(), []
         if worker is None:
             self.mailbox.post_epoch(saved.epoch)
@@ -204,7 +204,7 @@ class Progress:
         self.mailbox.workers_ran = True
         self._worker_passes += 1
         try:
-            current = self._latest = Pass(self._worker_start())
+            current = self._latest = Pass(self._worker_start(), self.driver)
         except Exception as error:
             return raising(error)
         return self._items(current)
@@ -228,7 +228,7 @@ class Progress:
         driver, in_worker = self.driver, current is not None
         if current is None:
             self.mailbox.workers_ran = False
-            current = Pass(self.next_start(driver))
+            current = Pass(self.next_start(driver), driver)
         start, runtime, whole, exiting = current.start, driver.runtime, False, sys.is_finalizing
         self._latest = self._before = current
         self._running.append(current)

@@ -9,14 +9,13 @@ A source goes by its stage's number. An item's credit is one of these:
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 Credit = Any
-Tally = dict[int, tuple[int, int]]
-"""(samples, tokens) by source."""
 
 
 def source_of(credit: Credit) -> int:
@@ -42,15 +41,28 @@ def divided(credit: Credit, parts: int) -> Sequence[Credit]:
     return [credit, *[~source_of(credit)] * (parts - 1)][:parts]
 
 
-def add(tally: Tally, credit: Credit) -> None:
-    """Count a credit."""
-    if isinstance(credit, np.ndarray):
-        counts = np.bincount(credit[credit >= 0])
-        credit = [(source, int(counts[source]), 0) for source in np.flatnonzero(counts).tolist()]
-    for each in credit if isinstance(credit, list) else [credit]:
-        if isinstance(each, (list, np.ndarray)):
-            add(tally, each)
-        else:
-            source, samples, tokens = each if isinstance(each, tuple) else (source_of(each), int(each >= 0), 0)
-            before = tally.get(source, (0, 0))
-            tally[source] = before[0] + samples, before[1] + tokens
+class Tally:
+    """Adds up credits, for a pipeline of so many stages."""
+
+    def __init__(self, stages: int) -> None:
+        self._samples, self._tokens, self._arrays = [0] * stages, [0] * stages, np.zeros(stages, np.int64)
+
+    def add(self, credit: Credit) -> None:
+        """Count a credit."""
+        for each in credit if isinstance(credit, list) else [credit]:
+            if isinstance(each, tuple):
+                self._samples[each[0]] += each[1]
+                self._tokens[each[0]] += each[2]
+            elif isinstance(each, np.ndarray):
+                self._arrays += np.bincount(each[each >= 0], minlength=len(self._arrays))
+            elif isinstance(each, list):
+                self.add(each)
+            elif each >= 0:
+                self._samples[each] += 1
+
+    def totals(self, more: Credit) -> dict[int, tuple[int, int]]:
+        """(samples, tokens) by source, with one `more` credit that is not kept."""
+        whole = copy.deepcopy(self)
+        whole.add(more)
+        both = zip((whole._arrays + whole._samples).tolist(), whole._tokens)
+        return {source: own for source, own in enumerate(both) if any(own)}

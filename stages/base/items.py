@@ -26,10 +26,11 @@ class Items:
     A credit says which sources it counts for: see `credits`. Without any, each item is one sample of the first source.
     """
 
-    __slots__ = ("labels", "own_credits", "own_ids", "seeds", "values")
+    __slots__ = ("known_bytes", "labels", "own_credits", "own_ids", "seeds", "values")
 
     def __init__(self, values: Any, seeds: Seeds, labels: Any, ids: Seeds | None = None, credits: Any = None) -> None:
         self.values, self.seeds, self.labels, self.own_ids, self.own_credits = values, seeds, labels, ids, credits
+        self.known_bytes = 0  # Set by a source that has measured them.
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -84,7 +85,7 @@ class Items:
     @property
     def nbytes(self) -> int:
         """About how much memory the values hold."""
-        return size_of(self.values)
+        return self.known_bytes or size_of(self.values)
 
     def digest(self) -> int:
         """A hash of the ids and their order."""

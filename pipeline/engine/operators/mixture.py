@@ -67,7 +67,7 @@ class Mixture(Operator):
                     f"The {size} batches of source {name!r} do not divide among {reader.lanes} ranks, so the ranks "
                     "take different sources at some steps. Batch each source yourself, with pad=True or drop_last=True."
                 )
-        self._at_once = node.placement.demand if batches else _DRAWN_AT_ONCE
+        self._at_once = node.placement.demand if batches else max(_DRAWN_AT_ONCE, 4 * len(sources))
         seed = common_seed(node, reader, "draws", reader.worker) if batches else own_seed(node, reader, "draws")
         phases = changes.phases(partial(phases_of, sizes=sizes, drawn=drawn, readers=reader.readers))
         self._draws = DrawSchedule(phases, mix.exact or max(256, 8 * len(sources)), seed, exact=bool(mix.exact))

@@ -114,7 +114,9 @@ class Parts:
     def items(self, part: int, values: Any, seeds: Seeds, keys: Any) -> Items:
         """Samples of a part."""
         credits = np.full(len(seeds), self.node.number, np.int32) if self.node.number else None
-        return Items(values, seeds, self.labels(part, keys), None, credits)
+        items = Items(values, seeds, self.labels(part, keys), None, credits)
+        items.known_bytes = int(self._item_bytes * len(seeds)) if self.storage else 0
+        return items
 
     def leave_editions(self, left: Leftovers) -> None:
         """Note the layout that this cycle's order was made for, and its editions if there are several."""
