@@ -58,7 +58,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Contender:
-    """`role` is "ours", "rival" or "limit". `variants` are options among which the trial picks the best."""
+    """`role` is "ours", "rival", "limit", or "text rival" for one that only the `lanes` suite runs.
+
+    `variants` are options among which the trial picks the best.
+    """
 
     module: str
     role: str = "rival"
@@ -94,6 +97,7 @@ CONTENDERS = {
     "litdata": Contender("litdata", env="litdata", converts=True, http=False, note=_OWN_FORMAT),
     "mosaic": Contender("mosaic", env="mosaic", converts=True, http=False, note=_OWN_FORMAT),
     "energon": Contender("energon", env="energon", converts=True, http=False),
+    "zephon": Contender("zephon", "text rival", env="zephon"),
     "read": Contender("bare_read", "limit", note="limit: read() into one buffer, no parsing"),
     "download": Contender("bare_download", "limit", note="limit: 8 MB ranges, no parsing"),
     "entropy": Contender("entropy", "limit", note="limit: whole images from memory, at 1/8 scale in grey"),

@@ -75,3 +75,14 @@ def calibration_card() -> bytes:
     y, x = np.mgrid[:height, :width]
     planes = [(x + 0.5) / width * 255, (y + 0.5) / height * 255, 64 + x % 2 * 128]
     return _jpeg(Image.fromarray(np.stack(planes, -1).round().astype(np.uint8)), 100, "4:4:4")
+
+
+def is_spoiled(number: int) -> bool:
+    return number % 100 == 7
+
+
+def spoil(jpeg: bytes, number: int) -> bytes:
+    """Sample `number` of dirty data. Of the bad ones, every other is cut short, and the rest are no image."""
+    if not is_spoiled(number):
+        return jpeg
+    return b"<html><body>404 Not Found</body></html>" if number // 100 % 2 else jpeg[: len(jpeg) // 2]

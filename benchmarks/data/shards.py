@@ -35,16 +35,17 @@ class Datasets:
         count = 44 if self._quick else 1000
         return photos.find(self._cached(f"cuts-{count}", lambda folder: photos.write_cuts(folder, count)))
 
-    def photos(self, shards: int | None = None, per_shard: int | None = None) -> Dataset:
-        """Samples of `jpg` and `cls`."""
+    def photos(self, shards: int | None = None, per_shard: int | None = None, spoiled: bool = False) -> Dataset:
+        """Samples of `jpg` and `cls`. If `spoiled`, one in a hundred is bad: see `photos.spoil`."""
         files = self.photo_files
         tag = zlib.crc32(repr([(file.name, file.stat().st_size) for file in files]).encode())
-        return self._written(
-            f"photos-{tag:08x}",
-            shards or self._shards,
-            per_shard or (64 if self._quick else 192),
-            lambda number: {"jpg": files[number % len(files)].read_bytes()},
-        )
+
+        def members(number: int) -> dict[str, bytes]:
+            content = files[number % len(files)].read_bytes()
+            return {"jpg": photos.spoil(content, number) if spoiled else content}
+
+        kind = f"{'spoiled' if spoiled else 'photos'}-{tag:08x}"
+        return self._written(kind, shards or self._shards, per_shard or (64 if self._quick else 192), members)
 
     def cards(self) -> Dataset:
         """Like `photos`, with the calibration card for every picture."""

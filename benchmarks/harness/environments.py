@@ -35,6 +35,7 @@ REQUIREMENTS = {
     "litdata": ["litdata==0.2.76"],
     "mosaic": ["mosaicml-streaming==0.13.0"],
     "energon": ["megatron-energon==7.4.1"],
+    "zephon": ["zephon==0.2.0"],
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,17 +51,27 @@ def best(bench: Bench, name: str, job: Job) -> Job:
     name = name.removesuffix("-indexed")
     if (name, recipe) == ("webdataset", "own_map"):
         recipe = "train"
-    path, key = HOME / "workers.json", f"{name} {recipe} {cores} cores"
-    remembered = json.loads(path.read_text()) if path.exists() else {}
-    if key not in remembered or (bench.retune and key not in _tried):
+
+    def trial() -> dict[str, Any]:
         counts = [cores, 0, cores * 3 // 2] if recipe == "small" else [cores, cores * 3 // 2, cores * 2]
         counts += [cores * 3 // 4] if cores >= 8 else []
-        trial = assign(bench, name, Job(recipe, trial_data(bench, recipe), window=256))
-        remembered[key] = _trial(bench, name, trial, list(dict.fromkeys(counts)))
-        print(f"Trial of {key}: {remembered[key]}", file=sys.stderr)
-        path.write_text(json.dumps(remembered, indent=1))
+        short = assign(bench, name, Job(recipe, trial_data(bench, recipe), window=256))
+        return _trial(bench, name, short, list(dict.fromkeys(counts)))
+
+    winner = remembered(bench, f"{name} {recipe}", trial)
+    return replace(job, workers=winner["workers"], options=job.options | winner["variant"])
+
+
+def remembered(bench: Bench, name: str, trial: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What the named trial found on this many cores. It runs once, and again under --retune."""
+    path, key = HOME / "workers.json", f"{name} {len(bench.cores)} cores"
+    found: dict[str, dict[str, Any]] = json.loads(path.read_text()) if path.exists() else {}
+    if key not in found or (bench.retune and key not in _tried):
+        found[key] = trial()
+        print(f"Trial of {key}: {found[key]}", file=sys.stderr)
+        path.write_text(json.dumps(found, indent=1))
         _tried.add(key)
-    return replace(job, workers=remembered[key]["workers"], options=job.options | remembered[key]["variant"])
+    return found[key]
 
 
 def _trial(bench: Bench, name: str, job: Job, counts: Sequence[int]) -> dict[str, Any]:

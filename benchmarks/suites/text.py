@@ -39,7 +39,7 @@ def write_text(folder: Path, size: int, quick: bool) -> None:
     while texts and size > 0:
         chosen.append(texts.pop())
         size -= len(chosen[-1])
-    for number, path in enumerate(_files(folder)):
+    for number, path in enumerate(text_files(folder)):
         Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in chosen[number::FILES]))
     if quick:  # A check needs no download.
         tokenizer = ByteLevelBPETokenizer()
@@ -49,7 +49,7 @@ def write_text(folder: Path, size: int, quick: bool) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def _files(folder: Path) -> list[str]:
+def text_files(folder: Path) -> list[str]:
     return [str(folder / f"text-{number}.jsonl") for number in range(FILES)]
 
 
@@ -60,7 +60,7 @@ def _tokenizer(folder: Path) -> Any:
 
 
 def _texts(folder: Path) -> list[str]:
-    return [json.loads(line)["text"] for path in _files(folder) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line)["text"] for path in text_files(folder) for line in Path(path).read_text().splitlines()]
 
 
 def _real_tokens(batches: Iterable[Any]) -> int:
@@ -76,7 +76,7 @@ def alone(folder: Path) -> Callable[[], int]:
 def ours(folder: Path, workers: int) -> Callable[[], int]:
     import shardline as sl
 
-    documents = sl.jsonl(_files(folder)).tokenize(folder / "tokenizer.json")
+    documents = sl.jsonl(text_files(folder)).tokenize(folder / "tokenizer.json")
     return functools.partial(_real_tokens, documents.pack(LENGTH, eos=0).batched(BATCH).parallel(workers))
 
 
@@ -98,7 +98,7 @@ def theirs(folder: Path, workers: int) -> Callable[[], int]:
         mask = np.arange(len(padded)) < len(ids)
         return {"input_ids": list(padded.reshape(-1, LENGTH)), "attention_mask": list(mask.reshape(-1, LENGTH))}
 
-    stream = datasets.load_dataset("json", data_files=_files(folder), split="train", streaming=True)
+    stream = datasets.load_dataset("json", data_files=text_files(folder), split="train", streaming=True)
     blocks = stream.map(pack, batched=True, batch_size=CALL, remove_columns=["text"])
     loader = DataLoader(blocks, BATCH, num_workers=workers, persistent_workers=workers > 0)
     return functools.partial(_real_tokens, loader)
@@ -163,7 +163,9 @@ def padding(folder: Path, length: int) -> tuple[float, int, int]:
     import shardline as sl
 
     blocks = (
-        sl.jsonl(_files(folder)).tokenize(folder / "tokenizer.json").pack(length, eos=0, whole=True, on_error="skip")
+        sl.jsonl(text_files(folder))
+        .tokenize(folder / "tokenizer.json")
+        .pack(length, eos=0, whole=True, on_error="skip")
     )
     filled, counts = zip(*((block["attention_mask"].mean(), len(block["samples"])) for block in blocks))
     if sum(counts) + blocks.skipped != len(_texts(folder)):
@@ -171,8 +173,9 @@ def padding(folder: Path, length: int) -> tuple[float, int, int]:
     return float(100 * (1 - sum(filled) / len(filled))), sum(counts), blocks.skipped
 
 
-def _text(bench: Bench) -> Path:
-    size = 200_000 if bench.quick else 8_000_000
+def corpus(bench: Bench, quick_size: int = 200_000) -> Path:
+    """The folder of the documents and their tokenizer."""
+    size = quick_size if bench.quick else 8_000_000
     name = f"text-{size}-python-{platform.python_version()}"
     return bench.cached(name, lambda folder: write_text(folder, size, bench.quick))  # Here: contenders are offline.
 
@@ -183,12 +186,12 @@ def _sources(bench: Bench) -> Path:
 
 
 def prepare(bench: Bench) -> None:
-    _text(bench)
+    corpus(bench)
     _sources(bench)
 
 
 def _tokenizing(bench: Bench) -> Table:
-    folder, cores = _text(bench), len(bench.cores)
+    folder, cores = corpus(bench), len(bench.cores)
     table = Table("tokenize", f"JSON Lines, tokenized and packed into blocks of {LENGTH:,}", "tokens/s", ALONE)
     table.method = (
         f"Python's manual and standard library; {TOKENIZER}; alone: {CALL:,} texts a call, from memory, to ids"
@@ -211,7 +214,7 @@ def _whole_samples(bench: Bench) -> Table:
     table.method = "the same documents and tokenizer; the default window; documents longer than a block are skipped"
     with bench.process() as process:
         for length in (2048, 8192):
-            percent, packed, skipped = process.call(padding, _text(bench), length)
+            percent, packed, skipped = process.call(padding, corpus(bench), length)
             table.add(f"shardline, blocks of {length:,}", [percent], {"documents": packed, "too long": skipped})
             table.require(f"padding in blocks of {length:,}", percent, at_most=2)
     return table
