@@ -46,7 +46,7 @@ def choices(name: str, cores: int) -> dict[str, list[Any]]:
         "mtp_mode": [False, True],
         "arrays": [True, False],
         "fetch batch": [64, 512],
-        "chunk_size": [1024, 16384],
+        "chunk_size": [1024, 2000],  # Zephon refuses a chunk that needs more samples than a source has.
     }
 
 
