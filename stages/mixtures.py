@@ -110,6 +110,8 @@ class Mix(Combination):
 
     def size_of(self, sample: Any) -> int:
         """What the sample counts for against the weights: at least 1, so that every source's turn ends."""
+        if self.by is len and isinstance(sample, Mapping):
+            raise UsageError('by=len would count the fields of a dict. Name the one to measure, as in by="input_ids".')
         size: Any = self.by(sample) if callable(self.by) else sample[name_in(fields_of(sample), str(self.by))]
         size = size if getattr(size, "ndim", None) == 0 or isinstance(size, (int, float)) else len(size)
         if not 0 <= size < math.inf or size % 1:

@@ -135,18 +135,24 @@ class _Rereader:
     def __init__(self, binder: Binder, state: State, history: History) -> None:
         self._binder, self._state, self._history, self._plans = binder, state, history, dict[str, Plan]()
 
-    def items(self, remnant: list[Any]) -> Items:
-        """Its items. Those that the data no longer has are holes."""
+    def items(self, remnant: list[Any], filters: bool = True) -> Items:
+        """Its items. If it `filters`, those whose keys have been dropped are holes."""
         (where, position, carried, origin, notes), state = remnant, self._state
         _, layout, settings, shape, is_outdated = next(each for each in state.carry[1] if each[0] == origin)
         if origin not in self._plans:
             self._plans[origin] = self._binder.plan(layout, settings, shape)
         if carry := carried and Carry(*carried):
-            carry.reread = partial(self._within, LOSSY in carry.facts)
+            # An earlier remnant within this one must come out as it did then.
+            carry.reread = partial(self.items, filters=LOSSY in carry.facts)
         more = {"notes": dict(copy.deepcopy(notes)), "carry": carry}
         operator = self._binder.bind_part(self._plans[origin], self._history, state.epoch, where, **more)
         if operator is None:
             raise StateError("The state is damaged: it holds the items of a stage that this pipeline does not have.")
+        # What fails again was counted by the lane that first met it.
+        meters = [
+            m for number, m in enumerate(self._binder.runtime.meters) if number not in self._binder.runtime.sources
+        ]
+        skips = [meter.skips for meter in meters]
         try:
             items = operator.held_at(position)
         except StateError:
@@ -159,26 +165,14 @@ class _Rereader:
             )
             warnings.warn(message, ShardlineWarning, stacklevel=1)
             return Items.join([])
-        return self._without_dropped(items) if is_outdated else items
-
-    def _within(self, was_lossy: bool, remnant: list[Any]) -> Items:
-        """A remnant as part of a later one, which is checked against what it was then."""
-        return self.items(remnant) if was_lossy else self._as_then(remnant)
-
-    def _as_then(self, remnant: list[Any]) -> Items:
-        filtering, self._filters = self._filters, False
-        try:
-            return self.items(remnant)
         finally:
-            self._filters = filtering
-
-    _filters = True
+            for meter, before in zip(meters, skips):
+                meter.skips = before
+        return self._without_dropped(items) if is_outdated and filters else items
 
     def _without_dropped(self, items: Items) -> Items:
         values, sources = list(as_list(items.values)), self._binder.runtime.sources
-        for number, (label, credit) in enumerate(
-            zip(as_list(items.labels), as_list(items.credits)) if self._filters else ()
-        ):
+        for number, (label, credit) in enumerate(zip(as_list(items.labels), as_list(items.credits))):
             if isinstance(group := values[number], Items):
                 group = self._without_dropped(group)
                 values[number] = group.pick(group.present()) or HOLE

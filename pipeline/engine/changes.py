@@ -43,13 +43,19 @@ class Tree(NamedTuple):
         source: Any = ["data", runtime.edition(self.number)] if isinstance(self.stages[0], Listed) else ["other"]
         if self.branches:
             before = {branch.name: branch for branch in branches_of(earlier)}
-            unused, branches = count(max((branch.slot for branch in before.values()), default=-1) + 1), []
+            unused, branches = count(found[0].slots if (found := combined(earlier)) else 0), []
             for index, (name, branch) in enumerate(self.branches.items()):
                 slot, was = (before[name].slot, before[name].shape) if name in before else (next(unused), None)
                 counted = totals(self.number, index) if _may_change(self.stages[0]) else (None, False)
                 branches.append([name, slot, *counted, branch.shape(runtime, totals, was)])
             fallible = sum(isinstance(stage, Fallible) for stage in walk(self.stages[:1]))
-            source = ["of", fallible, (repeats := getattr(self.stages[0], "repeats", None)) and list(repeats), branches]
+            source = [
+                "of",
+                fallible,
+                (repeats := getattr(self.stages[0], "repeats", None)) and list(repeats),
+                branches,
+                next(unused),
+            ]
         return [own_digest(self.stages), sum(stage.setting() is not None for stage in self.stages), source]
 
 
@@ -63,8 +69,25 @@ def names_in(shape: Shape) -> list[Any]:
 
 
 def is_pinned(shape: Shape) -> bool:
-    """Whether any pipeline's slot is not its number."""
-    return any(b.slot != number for inner in all_within(shape) for number, b in enumerate(branches_of(inner)))
+    """Whether the slots are not simply the pipelines' numbers."""
+    found = filter(None, map(combined, all_within(shape)))
+    return any([branch.slot for branch in branches] != list(range(own.slots)) for own, branches in found)
+
+
+def without_gone(shape: Shape, now: Shape) -> Shape:
+    """An earlier shape, in which the pipelines that are gone have names that no later one will have."""
+    if not combined(shape):
+        return shape
+    kept, branches = {branch.slot: branch.shape for branch in branches_of(now)}, []
+    for branch in branches_of(shape):
+        own = branch._replace(shape=without_gone(branch.shape, kept[branch.slot])) if branch.slot in kept else None
+        branches.append(list(own or branch._replace(name=f"(the source that had slot {branch.slot})")))
+    return [*shape[:2], [*shape[2][:3], branches, *shape[2][4:]]]
+
+
+def history_after_change(history: list[Any], before: Shape, now: Shape) -> list[Any]:
+    """`State.history`, in which each layout has the shape that it ran in."""
+    return [[*segment[:3], without_gone(segment[3] if segment[3:] else before, now)] for segment in history]
 
 
 def added_addresses(before: Shape, now: Shape, address: str = "") -> list[str]:
@@ -84,9 +107,10 @@ class Comparison:
         known: For each source that both have, by its number: what the state knew of it.
     """
 
-    def __init__(self, tree: Tree, shape: Shape, sources: list[list[str]]) -> None:
+    def __init__(self, tree: Tree, shape: Shape, sources: list[list[str]], countable: bool) -> None:
         self.changes, self.known = list[str](), dict[int, Any]()
         self._names, self._sources, self._kept = tree.names(), iter(sources), list[tuple[int, Any, str]]()
+        self._countable, self._fractional = countable, set[int]()
         self._is_combined = bool(tree.branches)
         self._compare(tree, shape)
 
@@ -112,6 +136,7 @@ class Comparison:
                 raise StateError(f"source {branch.name!r} has other repeats")
             else:
                 self._compare(tree.branches[branch.name], branch.shape)
+                self._fractional.update(tree.branches[branch.name].names() if factor % 1 else ())
         self.changes += [f"source {name!r} is new" for name in tree.branches if name not in then]
         if then != list(tree.branches) and set(then) == set(tree.branches):
             self.changes.append("the sources are listed in another order")
@@ -131,6 +156,10 @@ class Comparison:
                 raise StateError(
                     f"{name} is not what it was with files added or keys dropped. List new files after the old ones, "
                     "and put further keys at the end of the drop= list, or in a further .subset(drop=...)"
+                )
+            if now != edition and number in self._fractional and not self._countable:
+                raise StateError(
+                    f"{name} has changed, and its share of a fraction in repeats= was fixed by its old size"
                 )
             dropped = sum(summary[0] for summary in now[1]) - sum(summary[0] for summary in edition[1])
             self.changes += [f"{name} has {now[0] - edition[0]} more files"] * (now[0] > edition[0])

@@ -8,12 +8,13 @@ from typing import Any
 
 from shardline.engine import accounting
 from shardline.engine.binder import Binder
-from shardline.engine.changes import Comparison, Tree, is_pinned, names_in
+from shardline.engine.changes import Comparison, Tree, history_after_change, is_pinned, names_in
 from shardline.engine.merging import members_of
 from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator
 from shardline.engine.operators.binding import bind
 from shardline.engine.operators.reader import Reader
+from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.ordering.history import History
 from shardline.engine.planning.assembly import Assembly
 from shardline.engine.planning.plan import Plan
@@ -109,7 +110,8 @@ class Driver:
 
         Unless `strict`, the data may have changed. If it has not, what is read again is not checked.
         """
-        changes, members = self._check_data(saved, strict), members_of(saved)
+        members = members_of(saved)
+        changes = self._check_data(saved, strict, any(member.countable for member in members))
         members = members if strict or changes else [member.unchecked() for member in members]
         ours, is_whole = self.fresh(saved.epoch, worker, saved.loader_seed), len(members) == saved.layout[0]
         if saved.layout == ours.layout and (is_whole or saved.rank == ours.rank):
@@ -141,6 +143,8 @@ class Driver:
             return self._adopt_one(members[ours.rank], ours, plan, False) if members[ours.rank].begun else ours
         if is_whole and not first.countable:
             return self._adopt_all(members, first, ours, plan, bool(changes))
+        members = [self._at_own_end(member) if member.steps == ENDLESS else member for member in members]
+        first = next(member for member in members if member.begun)
         if is_whole and any(
             m.steps != members[0].steps and (m.portable or m.steps + 1 != members[0].steps) for m in members
         ):
@@ -149,6 +153,11 @@ class Driver:
                 "changes its world size or its data only from states that were saved at one step."
             )
         return self._adopt_one(first, ours, plan, bool(changes))
+
+    def _at_own_end(self, member: State) -> State:
+        """A countable rank that had left its loop, with the steps that it had taken."""
+        steps = self.bind(member, plan=self.plan(member.layout, member.settings, member.shape)).count or 0
+        return replace(member, steps=steps, position=steps, portable=member.rank == 0)
 
     def _check_reader(self, saved: State, ours: State, plan: Plan) -> None:
         if live := plan.root.promises.live_source:
@@ -208,10 +217,10 @@ class Driver:
         if ours.worker[1] > 1:
             raise StateError(_UNDER_WORKERS)
         history = [*saved.history, *[[saved.layout, saved.settings, saved.steps]] * bool(saved.steps)]
-        history = [[*segment, saved.shape] if has_changed and len(segment) == 3 else segment for segment in history]
+        history = history_after_change(history, saved.shape, ours.shape) if has_changed else history
         return replace(ours, history=history, countable=countable, portable=countable or ours.portable)
 
-    def _check_data(self, saved: State, strict: bool) -> list[str]:
+    def _check_data(self, saved: State, strict: bool, countable: bool) -> list[str]:
         """Go over to the commits and the knowledge that `saved` had, unless it does not fit. Says what has changed."""
         runtime = self.runtime
         known, commits = runtime.known, runtime.commits.latest()
@@ -230,7 +239,7 @@ class Driver:
                 return []
             if found and not strict and saved.shape:
                 try:
-                    comparison = Comparison(self._tree, saved.shape, saved.sources)
+                    comparison = Comparison(self._tree, saved.shape, saved.sources, countable)
                     self._see(comparison.known, commits | dict(saved.commits))
                     comparison.compare_data(runtime)
                     if comparison.changes:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardline.engine import accounting
+from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.running.chunks import END
 from shardline.engine.state import State, differences
 from shardline.sources.errors import StateError
@@ -38,12 +39,15 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     members = _in_order([member for state in states for member in members_of(State.from_json(state))])
     first = next((member for member in members if member.begun), members[0])
     # A rank with fewer items may have left its loop, and be at the start of the next epoch.
-    finished = {"steps": first.steps, "position": first.position if first.countable else END, "portable": False}
-    finished |= {"notes": [], "left": [], "carry": []}
+    finished: dict[str, Any] = {
+        "steps": ENDLESS if first.countable else first.steps,
+        "position": ENDLESS if first.countable else END,
+    }
+    finished |= {"portable": False, "notes": [], "left": [], "carry": []}
     for number, member in enumerate(members):
         if member.epoch == first.epoch + 1 and first.begun and not member.begun:
             rows = [[*row[:3], 0, row[3]] for row in member.consumed] if not first.epoch else member.consumed
-            members[number] = member = replace(first, **finished, rank=number, consumed=rows)  # type: ignore[arg-type]
+            members[number] = member = replace(first, **finished, rank=number, consumed=rows)
         _check_alike(first, member)
     own = [{name: getattr(member, name) for name in _OWN} for member in members]
     packed = base64.b64encode(zlib.compress(json.dumps(own, separators=(",", ":")).encode())).decode()
@@ -100,7 +104,7 @@ def _check_alike(first: State, other: State) -> None:
     for name in ("epoch", "layout", "settings", "history", "elastic"):
         if getattr(first, name) != getattr(other, name):
             found.append(f"the {name} is {getattr(first, name)} {them} and {getattr(other, name)} {us}")
-    if first.carry and other.position != END and first.carry[2] != (other.carry or [0, 0, None])[2]:
+    if first.carry and other.position not in (END, ENDLESS) and first.carry[2] != (other.carry or [0, 0, None])[2]:
         found.append("they went on from different checkpoints")
     if found:
         raise StateError(f"These states are not from the ranks of one run: {'; '.join(found)}.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardline.engine.binder import Binder
-from shardline.engine.changes import added_addresses
+from shardline.engine.changes import added_addresses, history_after_change, without_gone
 from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator, leave, shares_at
 from shardline.engine.operators.epochs import Cycles, FixedEpoch
@@ -43,18 +43,19 @@ def carry_at(operator: Operator, state: State) -> list[Any]:
 def dealt_afresh(binder: Binder, members: list[State], ours: State, has_changed: bool) -> State:
     """`ours`, which is at the start of the epoch, with its share of what all of `members` have left."""
     first = next(member for member in members if member.begun)
+    carrier = next((member for member in members if member.carry), first)  # A rank that has finished has none.
     shape = first.shape if has_changed else ours.shape
     plan, origin = binder.plan(first.layout, first.settings, shape), [first.layout, first.settings, shape]
     name, pool = "origin " + digest(origin)[:8], defaultdict[tuple[str, str], list[Any]](list)
     for member in members:
         for kind, key, record in _records(binder, replace(member, shape=shape), plan, name):
             pool[kind, key].append(record)
-    facts = _cycles(binder, replace(first, shape=shape), plan, pool) | _facts(pool)
+    facts = _cycles(binder, replace(carrier, shape=shape), plan, pool) | _facts(pool)
     origins = {each[0]: each for member in members if member.carry for each in member.carry[1]}
     origins = {
         key: [*each[:4], each[4] or has_changed] for key, each in (origins | {name: [name, *origin, False]}).items()
     }
-    dealing = digest([name, first.carry[2:], [member.position for member in members[:8]], [m.steps for m in members]])
+    dealing = digest([name, carrier.carry[2:], [member.position for member in members[:8]], [m.steps for m in members]])
     facts[SALT] = dealing
     if any(each[4] for each in origins.values()):
         facts[LOSSY] = True
@@ -64,7 +65,11 @@ def dealt_afresh(binder: Binder, members: list[State], ours: State, has_changed:
         facts, pool={key: records for (kind, key), records in pool.items() if kind in ("held", "spans", "portions")}
     )
     carry.editions = {node.name: node.edition for node in plan.root.walk() if node.edition and has_changed}
-    state = replace(ours, history=first.history, portable=False, carry=[[], list(origins.values()), dealing])
+    history = first.history
+    if has_changed:
+        origins = {key: [*each[:3], without_gone(each[3], ours.shape), each[4]] for key, each in origins.items()}
+        history = history_after_change(history, shape, ours.shape)
+    state = replace(ours, history=history, portable=False, carry=[[], list(origins.values()), dealing])
     operator = binder.bind(state, carry=carry)
     return replace(state, carry=carry_at(operator, state), countable_parts=operator.reader.plan.countable_parts())
 
@@ -82,7 +87,8 @@ def _records(binder: Binder, member: State, plan: Plan, origin: str) -> list[lis
             f"The rest of the epoch cannot be dealt afresh. {obstacle} Until then, keep the world size and the data."
         )
     # A note matters only while a mixture has drawn by other weights than those that were saved.
-    notes = [note for note in notes if note[1] is True or any(entry[1] not in member.settings for entry in note[1])]
+    weights = [setting for setting in member.settings if len(setting) == 2]  # A batch's setting is longer.
+    notes = [[n, own] for n, own in notes if own is True or any(e[1] != weights[int(n.split()[1])] for e in own)]
     return [
         [kind, key, [[*record[0], origin, notes], *record[1:]] if kind == "held" and len(record[0]) == 3 else record]
         for kind, key, record in records

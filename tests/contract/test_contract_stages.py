@@ -88,6 +88,8 @@ STAGES = {
     "mix": (mixed(sl.mix, weights=[1, 2]), {}),
     "mix until first": (mixed(sl.mix, weights=[1, 1], until="first"), {"drops": True}),
     "mix for ever": (lambda p: mixed(sl.mix, until="never")(p).with_epoch(4), {"drops": True, "repeats": True}),
+    "mix by size": (mixed(sl.mix, by="txt"), {}),
+    "replace": (lambda p: p.map(failing, on_error="replace").shuffle(3).batched(3, pad=True), {"drops": True}),
     "interleave": (mixed(sl.interleave), {}),
     "concat": (mixed(sl.concat), {}),
     "batched_by": (lambda p: p.batched_by("txt", 3, window=6), {}),
@@ -99,13 +101,35 @@ UNDER_LOADER = {
 }
 
 
-@pytest.mark.parametrize("index", [True, False], ids=["countable", "not countable"])
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        pytest.param(name, index, marks=[pytest.mark.slow] * (name in UNDER_LOADER[index] and name != "mix"))
+        for name in STAGES
+        for index in (True, False)
+    ],
+)
 def test_stage(shards, name, index):
     extend, options = STAGES[name]
     skip = ["processes"] if name in UNDER_LOADER[index] else ["processes", "loader"]
     options = {"expected": KEYS, "skip": skip, "world_sizes": [2] if name in UNDER_LOADER[index] else [3], **options}
     check(lambda **ranks: extend(sl.shards(shards, index=index, seed=1, **ranks)), **options)
+
+
+@pytest.mark.parametrize("index", [True, False], ids=["countable", "not countable"])
+def test_elastic_lanes(shards, index):
+    def make(**ranks):
+        source = sl.shards(shards, index=index, lanes=4, elastic=True, **ranks)
+        return source.shuffle(3).flat_map(lambda sample: [sample, sample]).batched(4, pad=True)
+
+    check(make, expected=KEYS * 2, skip=["processes", "loader"])
+
+
+def test_repeated_samples(shards):
+    def make(**ranks):
+        return sl.shards(shards, **ranks).repeat_samples(2, shorten=False).shuffle(3).batched(3)
+
+    check(make, expected=KEYS * 2, skip=["processes"], world_sizes=[2])
 
 
 def test_subset(shards):

@@ -58,7 +58,7 @@ class Identity(sl.stages.WindowStage):
         return items
 
 
-@pytest.mark.parametrize("small_first", [0, 3000])
+@pytest.mark.parametrize("small_first", [0, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", LOOK_AHEADS)
 def test_a_look_ahead_is_bounded_in_bytes(name, small_first):
     data, ahead, taken = Large(small_first), [], 0
@@ -70,7 +70,7 @@ def test_a_look_ahead_is_bounded_in_bytes(name, small_first):
     assert taken == 200 and max(ahead) <= 24
 
 
-@pytest.mark.parametrize("mode", [None, "threads", "processes"])
+@pytest.mark.parametrize("mode", [None, "threads", pytest.param("processes", marks=pytest.mark.slow)])
 def test_a_task_that_runs_out_of_room_loses_nothing_and_does_nothing_twice(mode):
     def build():
         numbers = sl.dataset(range(3000)).flat_map(lambda n: [n] * (n % 3))
@@ -244,7 +244,7 @@ def test_a_forked_child_cannot_go_on_with_its_parents_pass(tmp_path, kind):
 
 
 @pytest.mark.parametrize("started", [False, True])
-@pytest.mark.parametrize("mode", ["threads", "processes"])
+@pytest.mark.parametrize("mode", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
 def test_ctrl_c_while_any_thread_starts(tmp_path, monkeypatch, started, mode):
     make_shards(tmp_path, [20])
     start, me = threading.Thread.start, threading.current_thread()

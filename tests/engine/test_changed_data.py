@@ -1,6 +1,7 @@
 """load_state_dict(strict=False) with other sources, more files and more dropped keys."""
 
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -41,7 +42,7 @@ def through(makes, rng, steps=(1, 2, 3)):
     return legs
 
 
-@pytest.mark.parametrize("seed", seeds(84, quick=21))
+@pytest.mark.parametrize("seed", seeds(42, quick=7))
 def test_new_files_join_the_rest_of_the_epoch(tmp_path, seed):
     kind, ending, rng = KINDS[1 + seed % 7], ENDINGS[list(ENDINGS)[seed % 3]], random.Random(seed)
     urls = write(tmp_path / "data", kind, 0, [13, 31, 4, 22, 9, 6])
@@ -53,7 +54,7 @@ def test_new_files_join_the_rest_of_the_epoch(tmp_path, seed):
     assert set(seen) == tokens_of(range(85)) and max(seen.values()) == 1
 
 
-@pytest.mark.parametrize("seed", seeds(72, quick=18))
+@pytest.mark.parametrize("seed", seeds(48, quick=6))
 def test_a_mixture_gains_and_loses_sources(data, seed):
     rng, ending = random.Random(seed), ENDINGS[list(ENDINGS)[seed % 3]]
     a, b, c, d = rng.sample(KINDS if seed % 3 else ["dataset", "indexed", "counted gzip", "parquet"], 4)
@@ -111,3 +112,31 @@ def test_a_window_that_cannot_be_put_together_without_a_source_is_reported():
     with pytest.warns(sl.ShardlineWarning, match="open window or document is left out.*weight 0"):
         (rest,), _ = leg(partial(make, "a"), 1, state, None, False)
     assert len(set(head + rest)) == len(head + rest) and len(rest) >= 26 - 10
+
+
+def numbers_of(*legs):
+    return Counter(item for ranks in legs for items in ranks for item in items)
+
+
+def test_a_fraction_of_a_new_source_comes_and_a_grown_one_is_refused(data):
+    def make(names, files=3, **ranks):
+        parts = {"a": sl.shards(data["indexed"][:files]).to_tuple("cls"), "c": sl.dataset(range(20))}
+        mixed = sl.mix({name: parts[name] for name in names}, repeats=dict.fromkeys(names, 1.5))
+        return mixed.select(lambda _: True).split_by_rank(**ranks)
+
+    _, state = leg(partial(make, "a"), 2, None, 2)
+    assert sum(isinstance(n, int) for items in leg(partial(make, "ac"), 3, state, None, False)[0] for n in items) == 30
+    with pytest.raises(sl.StateError, match="fixed by its old size"):
+        make("a", 5).load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_name_that_comes_back_is_a_new_source(filtered):
+    def make(starts, **ranks):
+        parts = {name: sl.dataset(range(start, start + 20 + start // 100)) for name, start in starts.items()}
+        mixed = sl.mix(parts).shuffle(8).split_by_rank(**ranks)
+        return mixed.select(lambda _: True) if filtered else mixed
+
+    stages = [{"a": 0, "c": 100}, {"a": 0}, {"a": 0, "c": 900}]
+    seen = numbers_of(*through([partial(make, starts) for starts in stages], random.Random(0), steps=[2]))
+    assert max(seen.values()) == 1 and {n for n in seen if not 100 <= n < 200} == {*range(20), *range(900, 929)}

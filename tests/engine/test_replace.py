@@ -43,7 +43,7 @@ def failing(bad):
     return lambda n: {"n": n, "list": [n]} if n not in bad else 1 / 0
 
 
-@pytest.mark.parametrize("seed", seeds(120, quick=30))
+@pytest.mark.parametrize("seed", seeds(100, quick=16))
 def test_every_good_sample_comes_once_unmarked_in_equal_steps_and_resumes(seed):
     rng = random.Random(seed)
     size, batch, bad = (

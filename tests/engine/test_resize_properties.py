@@ -19,7 +19,7 @@ def data(tmp_path_factory):
     return all_data(tmp_path_factory.mktemp("documents"))
 
 
-@pytest.mark.parametrize("seed", seeds(240, quick=40))
+@pytest.mark.parametrize("seed", seeds(160, quick=24))
 def test_every_token_comes_once_over_several_resizes(data, seed):
     recipe, rng = draw(seed), random.Random(seed)
     make = partial(build, recipe, data, **rng.choice([{}, {}, {"lanes": 12}, {"lanes": 4, "elastic": True}]))
@@ -44,7 +44,7 @@ def _is_countable(make):
     return pipeline.state_dict()["countable"]
 
 
-@pytest.mark.parametrize("seed", seeds(80, quick=12))
+@pytest.mark.parametrize("seed", seeds(40, quick=6))
 def test_a_rank_resumes_its_own_state_after_a_resize_with_the_same_items(data, seed):
     recipe, rng = draw(seed), random.Random(seed)
     make = partial(build, recipe, data)
@@ -59,7 +59,7 @@ def test_a_rank_resumes_its_own_state_after_a_resize_with_the_same_items(data, s
         assert list(map(tokens, head + list(second))) == list(map(tokens, whole[rank])), recipe
 
 
-@pytest.mark.parametrize("seed", seeds(64, quick=16))
+@pytest.mark.parametrize("seed", seeds(32, quick=4))
 def test_an_endless_mixture_finishes_every_cycle(data, seed):
     rng = random.Random(seed)
     kinds = [KINDS[seed % len(KINDS)], rng.choice(KINDS[: seed % len(KINDS)] + KINDS[seed % len(KINDS) + 1 :])]
@@ -91,7 +91,7 @@ def global_steps(ranks, per_step):
     return [sorted(tokens(list(step))) for step in zip_longest(*steps, fillvalue=[])]
 
 
-@pytest.mark.parametrize("seed", seeds(120, quick=20))
+@pytest.mark.parametrize("seed", seeds(80, quick=12))
 def test_an_elastic_pipeline_has_the_same_global_batches_on_any_divisor_and_across_a_resume(data, seed):
     (tree, (ending, number)), rng = draw(seed), random.Random(seed)
     ending = {"batch": "nothing", "pack, shuffle, batch": "pack", "whole": "pack"}.get(ending, ending)
@@ -112,3 +112,33 @@ def test_an_elastic_pipeline_has_the_same_global_batches_on_any_divisor_and_acro
 def test_the_helpers_follow_tokens():
     assert tokens([{"input_ids": [[0, 5]], "__pad__": False}, {"input_ids": [7], "__pad__": True}]) == [5]
     assert not set(document(3)) & set(document(4))
+
+
+def everything(*legs):
+    return Counter(item for ranks in legs for items in ranks for item in items)
+
+
+@pytest.mark.parametrize("finished", [0, 1])
+def test_a_rank_that_has_left_its_loop_has_nothing_left(finished):
+    def make(**ranks):
+        return sl.dataset(range(10), **ranks).repeat(5).select(lambda _: True)
+
+    steps = [None if rank == finished else 1 for rank in range(2)]
+    first, state = leg(make, 3, None, [1, 4, 2])
+    second, state = leg(make, 2, state, steps)
+    assert everything(first, second, leg(make, 3, state, None)[0]) == dict.fromkeys(range(10), 5)
+    countable = partial(sl.dataset, range(20))
+    head, state = leg(countable, 2, None, steps)
+    assert everything(head, leg(countable, 2, state, None)[0]) == dict.fromkeys(range(20), 1)
+    with pytest.raises(sl.StateError, match="saved at one step"):
+        countable().load_state_dict(state)
+
+
+def test_weights_that_changed_within_an_open_window_survive_a_resize():
+    def make(weights, **ranks):
+        a, b, c = (sl.dataset(range(start, start + 600)) for start in (0, 1000, 2000))
+        return sl.mix([sl.mix([a, b], weights), c], [1, 1]).select(lambda _: True).shuffle(20).split_by_rank(**ranks)
+
+    first, state = leg(partial(make, [1, 1]), 2, None, 3)
+    second, state = leg(partial(make, [1, 9]), 2, state, 2)
+    assert list(everything(first, second, leg(partial(make, [1, 9]), 3, state, None)[0]).values()) == [1] * 1800

@@ -86,6 +86,8 @@ def sliced(node: Node, reader: Reader, upstream: Input) -> Operator:
     """The operator of `Slice`."""
     stage, passed = node.stage, _passed_before(node, reader)
     start, stop = max(stage.start - passed, 0), ENDLESS if stage.stop is None else max(stage.stop - passed, 0)
+    if reader.carry and passed > stage.start:  # The next item to keep may be less than a step away.
+        start = (stage.start - passed) % stage.step
     whole = Cut(node, reader, upstream(reader.alone()), start, stop, stage.step)
     if reader.workers == 1:
         return whole

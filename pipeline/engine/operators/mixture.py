@@ -142,7 +142,7 @@ def _sizes(node: Node, totals: list[int | None], drawn: Counter[int], quotas: di
                 raise UsageError(f"Source {name!r} has no count, so it cannot repeat {factor} times. Index it.")
             whole = (total + drawn[slot]) // math.ceil(factor)
             left = max(math.floor(whole * factor + 1e-6) - drawn[slot], 0)
-            total = left if quotas is None else min(total, quotas.get(slot, left if quotas else 0))
+            total = left if quotas is None else min(total, quotas.get(slot, left))
         sizes.append(-1 if total is None else total)
     return np.array(sizes, np.int64)
 

@@ -60,7 +60,11 @@ class Parts:
         return self._item_bytes
 
     def ahead(
-        self, requests: Iterator[Request], start: Callable[[Request], Reading], part: Callable[[Request], int]
+        self,
+        requests: Iterator[Request],
+        start: Callable[[Request], Reading],
+        part: Callable[[Request], int],
+        is_sliver: Callable[[Request], bool] = lambda _: False,
     ) -> Generator[tuple[Request, Iterator[Run]], None, None]:
         """Each request with its runs. Later requests are started while the storage has room for them."""
         started: deque[tuple[Request, Reading]] = deque()
@@ -83,7 +87,8 @@ class Parts:
             for run in _split_at_damage(self._counted(reading, part(request))):
                 yield run
                 start_more()  # Room comes as a long part nears its end.
-            if self.shuffled or self.node.promises.endless:
+            # A sliver of a part, which even dealing leaves at a lane's edge, is soon read and shows nothing.
+            if (self.shuffled or self.node.promises.endless) and not is_sliver(request):
                 self.reader.runtime.reached[self.node.number] = "anywhere"
 
         try:

@@ -25,6 +25,7 @@ from shardline.stages.base.stage import Part
 
 _MOST_ITEMS = 1024
 _TASKS_PER_WORKER = 4
+_LONGEST_GATHERING = 0.1  # Seconds for which a task may wait to be filled, as from a tiny source's cycles.
 # What a pipeline's tasks may hold beside the batches that `prefetch` asks for, once every worker has one.
 _POOL_BYTES = 256 << 20
 
@@ -110,14 +111,17 @@ class Samples(Operator):
         while True:
             added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
             # Whole batches are large, and are work enough; single samples must cover a training step.
-            tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size
+            tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size * place.share
             while not ended and (
                 len(running) < least or ((len(running) < tasks or under_way < items) and under_way < most)
             ):
                 if added >= 2 and running[0].task.outcome:
                     break
+                start = time.perf_counter()
                 chunk, error = stream.gather(self._size, gathers)
                 if chunk:
+                    if gathers and (waited := time.perf_counter() - start) > _LONGEST_GATHERING:
+                        self._size = max(int(len(chunk.items) * _LONGEST_GATHERING / waited / 2), 1)
                     size, nbytes = len(chunk.items), chunk.items.nbytes
                     self._item_bytes = max(self._item_bytes, nbytes / size)
                     running.append(
@@ -149,7 +153,9 @@ class Samples(Operator):
         count = max(done.size - sum(len(rest.items) for rest in outcome.rests), 1)
         self._item_bytes = max(done.nbytes / done.size, outcome.items.nbytes / count, self._item_bytes / 2)
         each = max(sum(report.seconds for report in outcome.reports) / count, 1e-9)
-        self._size = max(int(min(seconds / each, room / self._item_bytes, 2 * self._size, _MOST_ITEMS)), 1)
+        # Many lanes or sources are read in turn, and each works a task or two ahead.
+        most = min(max(_MOST_ITEMS * _TASKS_PER_WORKER * self.node.placement.share, _MOST_ITEMS / 16), _MOST_ITEMS)
+        self._size = max(int(min(seconds / each, room / self._item_bytes, 2 * self._size, most)), 1)
 
     def _account(self, outcome: Outcome) -> BaseException | None:
         """Count the work and apply `on_error`. Returns what must be raised after the items."""

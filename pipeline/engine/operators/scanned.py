@@ -14,7 +14,7 @@ from shardline.engine.operators.base import Operator, carry_key, common_seed, ow
 from shardline.engine.operators.lanes import in_turn
 from shardline.engine.operators.parts import INTERLEAVED, Parts
 from shardline.engine.ordering.carry import SALT, Carry, Leftovers
-from shardline.engine.ordering.dealing import ENDLESS, Portion, WholeParts, deal_parts
+from shardline.engine.ordering.dealing import ENDLESS, WHOLE, Portion, WholeParts, deal_parts
 from shardline.engine.ordering.epoch import lane_portions, order_parts, permuted
 from shardline.engine.ordering.portions import Line, as_ranges, from_ranges
 from shardline.engine.running.chunks import END, Chunk, Chunks, Position
@@ -152,6 +152,7 @@ class _Portions(Operator):
                 entry[1].part, cursor if at and entry[0] == first else entry[1].cursor
             ),
             lambda entry: entry[1].part,
+            lambda entry: entry[1].high - entry[1].low < WHOLE // 2,
         )
         with closing(readings):
             for (number, portion, repeat), runs in readings:

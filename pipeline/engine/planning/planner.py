@@ -191,6 +191,10 @@ class _Planner:
             return node
         return Node("fill", stage, node.number, node.placement, after_node("fill", stage, node.promises), (node,))
 
+    def _closed_up(self, node: Node) -> Node:
+        """The node without holes, for a stage that loses the count anyway. A repeat would gain nothing there."""
+        return replace(self.filled(node), kind="close") if node.promises.holes else node
+
     def _cycles(
         self, stage: stages.Repeat, number: int, place: Placement, node: Node, path: tuple[int, ...] = ()
     ) -> Node:
@@ -287,7 +291,7 @@ class _Planner:
             return upstream
         owner = step.work.owner if isinstance(step.work, Part) else None
         if step.work.many or not isinstance(owner, (type(None), stages.Batch, Combination)):
-            upstream = self.filled(upstream)
+            upstream = self._closed_up(upstream)
         step = step._replace(gets_holes=upstream.promises.holes)
         promises = after_step(step.work, step.on_error, upstream.promises)
         place = place if step.work.pooled else place._replace(parallel=None)
@@ -325,7 +329,7 @@ class _Planner:
         if kind == "episodes" and inputs[0].promises.holes:
             raise UsageError('on_error="replace" would put another frame in the place of a bad one. Let it raise.')
         if kind not in _PASSING_HOLES:
-            inputs = tuple(map(self.filled, inputs))
+            inputs = tuple(map(self._closed_up if kind in ("window", "pack", "generator") else self.filled, inputs))
         if kind == "cycles" and self._elastic and below_packing(inputs[0], lambda inner: inner):
             packed = self._cycles(stage, number, place, inputs[0])
             return replace(packed, promises=after_node(kind, stage, inputs[0].promises))
@@ -333,7 +337,12 @@ class _Planner:
             stage = replace(stage, drop_last=True, pad=False)
         if kind == "episodes" and inputs[0].promises.holds(POSITION) and stage.pad and stage.step == 1:
             kind = "frames"
-        return Node(kind, stage, number, place, after_node(kind, stage, *(node.promises for node in inputs)), inputs)
+        promises = after_node(kind, stage, *(node.promises for node in inputs))
+        if (
+            kind == "epoch" and self._elastic and inputs[0].promises.holds(SAME_BATCHES)
+        ):  # The lanes cycle, not the rank.
+            promises = promises.regaining(SAME_BATCHES)
+        return Node(kind, stage, number, place, promises, inputs)
 
 
 def _kind(stage: PipelineStage) -> str:

@@ -35,11 +35,14 @@ class Branch(NamedTuple):
 
 
 class Combined(NamedTuple):
-    """`fallible` counts the stages within, which sets the seeds of those after. `setting` is added by `as_it_was`."""
+    """`fallible` counts the stages within, which sets the seeds of those after. `slots` counts those that
+    this epoch has used. `setting` is added by `as_it_was`.
+    """
 
     fallible: int
     repeats: list[float] | None
     branches: list[Any]
+    slots: int
     setting: Any = None
 
 
