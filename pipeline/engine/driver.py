@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -246,8 +247,11 @@ class Driver:
                         return comparison.changes
                 except StateError as error:
                     found = [str(error)]
+            if found and strict and saved.shape:
+                with suppress(StateError):
+                    found = Comparison(self._tree, saved.shape, saved.sources, countable).changes or found
             if found:
-                hint = " With strict=False, sources of a named mixture, new files and dropped keys may differ." * strict
+                hint = " With strict=False, a named mixture's sources, new files and dropped keys may differ." * strict
                 raise StateError(
                     f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
                     f"give up the position and start the epoch afresh with set_epoch({saved.epoch}).{hint}"
@@ -313,7 +317,8 @@ def _not_portable(saved: State, ours: State, plan: Plan) -> str:
         return f"{whose} That rank had one step fewer than others. Load rank 0's state on every rank."
     promises = plan.root.promises
     return (
-        f"{whose} {promises.why_not(RESHARD) or promises.why_not(POSITION) or 'It was saved with skipping on.'} As it "
-        "is, each rank has a position of its own. Load the state that sl.merge_states makes of all ranks' states. With "
-        "a trainer or torch.distributed.checkpoint, save sl.trainers.AllRanks(pipeline), which does that."
+        f"{whose} The pipeline is not countable, so each rank has a position of its own. Load the state that "
+        "sl.merge_states makes of all ranks' states. With a trainer or torch.distributed.checkpoint, save "
+        "sl.trainers.AllRanks(pipeline), which does that. Why it is not countable: "
+        f"{promises.why_not(RESHARD) or promises.why_not(POSITION) or 'It was saved with skipping on.'}"
     )

@@ -111,3 +111,10 @@ def test_elastic_lanes_choose_the_same_replacements_on_any_world_size():
 def test_a_frame_of_an_episode_is_never_replaced():
     with pytest.raises(sl.UsageError, match="another frame"):
         list(sl.dataset(range(4)).map(failing({1}), on_error="replace").windows(2, episode="n"))
+
+
+def test_where_the_count_is_lost_anyway_nothing_is_repeated():
+    samples = sl.dataset(range(12), on_error="replace").map(failing({0, 5, 11})).shuffle(4).rename(input_ids="list")
+    kept = [n for n in range(12) if n not in (0, 5, 11)]
+    assert sorted(n for batch in samples.bucket(size=2, window=5) for n in batch["n"].tolist()) == kept
+    assert sorted(n for block in samples.pack(3) for n in block["input_ids"].tolist()) == kept

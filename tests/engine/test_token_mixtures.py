@@ -47,6 +47,8 @@ def test_sizes_may_come_from_a_function_and_follow_a_schedule():
         again = sl.mix(parts, [1, 1], schedule={600: [0, 1]}, until="never", by=len)
         again.load_state_dict(stop_after(mixed, steps)[1])
         assert list(islice(again, 500 - steps)) == items[steps:]
+    with pytest.raises(sl.UsageError, match="count the fields"):
+        next(iter(sl.mix([sl.mock({"input_ids": [1]}, 1)], by=len)))
     with pytest.raises(sl.DataError, match="no field 'tokens'"):
         next(iter(sl.mix([sl.mock({"text": ""}, 1)], by="tokens")))
 

@@ -11,7 +11,7 @@ from shardline.engine.operators.base import Operator
 from shardline.engine.operators.by_size import BySize
 from shardline.engine.operators.reader import Reader
 from shardline.engine.operators.remnants import after_remnants
-from shardline.engine.operators.replacing import Fill
+from shardline.engine.operators.replacing import CloseUp, Fill
 from shardline.engine.operators.samples import Samples
 from shardline.engine.operators.source import Read
 from shardline.engine.operators.windows import Windows
@@ -30,6 +30,7 @@ OPERATORS: dict[str, Callable[..., Operator]] = {
     "sizes": BySize,
     "absent": Absent,
     "fill": Fill,
+    "close": CloseUp,
     "lanes": lanes.Lanes,
     "samples": Samples,
     "shuffle": Windows,

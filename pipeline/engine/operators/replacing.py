@@ -1,4 +1,4 @@
-"""Fills the places of the samples that `on_error="replace"` let go, where no batch has done so."""
+"""Fills or closes the places of the samples that `on_error="replace"` let go outside a batch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,17 @@ from shardline.stages.batch import Batch
 from shardline.stages.collate import all_padding
 
 _WORRYING_RUN = 100
+
+
+class CloseUp(Operator):
+    """Leaves the holes out."""
+
+    def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
+        super().__init__(node, reader, upstream(reader), keeps_count=False)
+
+    def chunks(self, at: Position) -> Chunks:
+        with self.upstream.open(at) as stream:
+            yield from map(Chunk.without_holes, iter(stream.pull, None))
 
 
 class Fill(Operator):

@@ -70,7 +70,7 @@ def _is_fused(stage: Any, on_error: Any) -> bool:
 
 def below_packing(node: Node, wrap: Callable[[Node], Node]) -> Node | None:
     """`node` with the input of its first packing stage wrapped, or None if it does not pack."""
-    if node.kind not in ("samples", "shuffle", "window", "pack", "fill"):
+    if node.kind not in ("samples", "shuffle", "window", "pack", "fill", "close"):
         return None
     inner = below_packing(node.inputs[0], wrap)
     if inner is None and node.kind != "samples" and isinstance(node.stage, (stages.Pack, stages.PackWhole)):

@@ -25,6 +25,10 @@ def explain(plan: Plan, ranks: SplitByRank, total: int | None) -> str:
         promises = promises.regaining(EQUAL_STEPS).losing(ranks, "gives every rank everything", "Enable it", ONCE)
     if ranks.lanes is None:
         promises = promises.losing(ranks, "has as many lanes as ranks", "Pass lanes= to the source", SAME_BATCHES)
+    if ranks.lanes not in (None, plan.layout.lanes):
+        promises = promises.losing(
+            ranks, "has lanes that the world size does not divide", "Use one that does", SAME_BATCHES
+        )
     if total and total % world_size and promises.holds(EQUAL_STEPS) and not promises.endless:
         promises = promises.losing(ranks, "has too few samples for its ranks", "Batch with pad=True", EQUAL_STEPS)
     table = [("Stage", "Works on", "Runs in"), *_rows(plan.root, plan, "")]
@@ -57,7 +61,9 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
             index
         )
         yield _shown(indent, step.work) + role, level, pool + how
-    if node.kind == "fill":
+    if node.kind == "close":
+        yield f"{indent}(bad samples are left out)", "", ""
+    elif node.kind == "fill":
         yield f"{indent}(a bad {'batch' if node.stage else 'sample'} is replaced by the next good one)", "", ""
     elif node.kind == "lanes" and plan.layout.lanes > plan.layout.world_size:
         yield f"{indent}(the rank takes from its lanes in turn)", "", ""

@@ -191,7 +191,11 @@ class Plan:
 
     def structure(self) -> list[tuple[str, bool]]:
         """The nodes that fix the order, and whether each is in the lanes."""
-        return [(n.name, n.placement.in_lane) for n in self.root.walk() if n.kind not in ("samples", "fill", "lanes")]
+        return [
+            (n.name, n.placement.in_lane)
+            for n in self.root.walk()
+            if n.kind not in ("samples", "fill", "close", "lanes")
+        ]
 
     def mixture_index(self, node: Node) -> int:
         """Which of the plan's mixtures this is. Unlike its number, that stays when a `map` is added at a resume."""
@@ -204,6 +208,7 @@ class Plan:
             "teacher",
             "samples",
             "fill",
+            "close",
             "device",
             "lanes" * (self.layout.lanes == self.layout.world_size),
         )

@@ -21,7 +21,7 @@ RESUME = "A resume reads only what was open"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
 
 _AHEAD_OF_TIME = "Store its output with .write_shards(), and train from those shards"
-_SKIPS = "may skip samples", 'Pass on_error="replace", or find them with shardline verify'
+_SKIPS = "may skip samples", 'Find them with shardline verify. In a decode or a map, "replace" keeps the count'
 _REPLACES = (
     "may put repeats in the places of bad samples",
     'Find them with shardline verify, and leave on_error at "raise"',
