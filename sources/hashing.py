@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,17 @@ _MASK = (1 << 64) - 1
 _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
+@lru_cache(256)
+def _number_of(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "surrogateescape"), digest_size=8).digest(), "little")
+
+
 def derive(*parts: int | str) -> int:
     """A 64-bit seed that depends on every part and on their order."""
     state = 0
     for part in parts:
         if isinstance(part, str):
-            text = part.encode("utf-8", "surrogateescape")
-            part = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+            part = _number_of(part)
         state = (state + (int(part) + 1) * _STEP) & _MASK
         state = ((state ^ (state >> 30)) * _FIRST) & _MASK
         state = ((state ^ (state >> 27)) * _SECOND) & _MASK

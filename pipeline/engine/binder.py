@@ -72,15 +72,15 @@ class Binder:
             return History()
         name = digest([state.history, state.epoch, state.layout, state.settings, state.shape, bool(state.carry)])
         if name != self._history[0]:
-            history = History()
+            history = None
             for layout, settings, steps, *shape in state.history:
                 plan = self.plan(layout, settings, shape[0] if shape else state.shape, earlier=True)
                 plan = plan.of_data(digest(shape)) if shape else plan
+                history = History(history, of_all_ranks=True)
                 reader = Reader(self.runtime, plan, plan.layout, history, state.epoch, 0, layout[0])
                 for operator in [bind(plan.root, reader._replace(lane=rank)) for rank in range(layout[0])]:
                     operator.mark_delivered(span(0, min(steps, operator.count or 0)))
-                history = History(history)
-            self._history = name, history
+            self._history = name, History(history)
         return self._history[1]
 
     def forget(self) -> None:

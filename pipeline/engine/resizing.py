@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from shardline.engine.binder import Binder
 from shardline.engine.changes import added_addresses, history_after_change, without_gone
 from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator, leave, shares_at
 from shardline.engine.operators.epochs import Cycles, FixedEpoch
+from shardline.engine.operators.source import Read
 from shardline.engine.ordering.carry import ADDED, LOSSY, SALT, Carry, Leftovers
+from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.ordering.draws import OUTLASTS_COUNTS
 from shardline.engine.planning.plan import Node, Plan
 from shardline.engine.running.chunks import END, Position
@@ -115,11 +117,26 @@ def _cycles(binder: Binder, first: State, plan: Plan, pool: dict[tuple[str, str]
         own = next((Carry(member[0]) for member in first.carry[:1] if key in dict(member[0])), None)
         operator = binder.bind_part(plan, history, first.epoch, behind[0][0], carry=own)
         operator = operator.upstream if isinstance(operator, FixedEpoch) else operator
-        for where, _, begun, _ in behind if isinstance(operator, Cycles) else ():
-            for cycle in range(begun, untouched):
-                for kind, inner, record in leftovers(operator.cycle_of_lane(cycle, where[1]), None).records:  # type: ignore[union-attr]
-                    pool[kind, inner].append(record)
+        for cycle in range(min(record[2] for record in behind), untouched) if isinstance(operator, Cycles) else ():
+            lanes = [where[1] for where, _, begun, _ in behind if begun <= cycle]
+            for kind, inner, record in _untouched(cast(Cycles, operator), cycle, lanes).records:
+                pool[kind, inner].append(record)
     return facts
+
+
+def _untouched(cycles: Cycles, cycle: int, lanes: list[int]) -> Leftovers:
+    """What some lanes leave of a cycle that they have not begun."""
+    left, inner = Leftovers(), cycles.cycle_of_lane(cycle, lanes[0])
+    while inner.node.kind in ("samples", "shuffle", "window", "pack", "fill", "close"):
+        inner = inner.upstream
+    reader = inner.reader
+    # A source by itself needs no operator for each lane, which would be slow for a thousand.
+    if isinstance(inner, Read) and inner.count != ENDLESS and reader.layout.nodes == 1 and not reader.history.earlier:
+        inner.leave_untouched(lanes, left)
+    else:
+        for lane in lanes:
+            leave(cycles.cycle_of_lane(cycle, lane), None, left)
+    return left
 
 
 def _facts(pool: dict[tuple[str, str], list[Any]]) -> dict[str, Any]:

@@ -188,35 +188,40 @@ class Cycles(Operator):
         self.patience = 1000 + 32 * (reader.readers - 1)
         # Earlier layouts have finished the cycles before the first. Those that they began have less left, and all
         # later ones are as long as each other.
-        self._first, self._begun = self._traced()
+        self._first, self._begun = reader.history.common(history_key(node, reader, "begun"), self._traced)
         self._carried, self._latest = 0, dict[int, Operator]()
         if reader.carry:  # Without a fact, every lane had finished.
             self._first, self._carried = fact = reader.carry.facts.get(carry_key(node, reader, "cycles"), (0, 0))
             self._begun, self._cycles = self._carried, self._cycles if isinstance(fact, list) else 0
-        self._dealt, self._steady, self._counted, countable = [0], 1, False, True
-        for cycle in range(self._first, self._begun + 1):
-            bound = self._input(self._enter(cycle, reader, self._dealt[-1]))
-            if bound.total is None:
-                self._dealt, self._steady = [0], 1
-                self.count = self.total = ENDLESS if self._cycles >= ENDLESS else None
-                return
-            countable, self._latest = countable and bound.countable, self._latest or {cycle: bound}
-            if cycle < self._begun:
-                self._dealt.append(min(self._dealt[-1] + bound.total, ENDLESS))
-            else:
-                self._steady = bound.total
+        key = history_key(node, reader, "sizes")
+        self._counted = False
+        if (measured := reader.history.common(key, self._measure)) is None:
+            self._dealt, self._steady = [0], 1
+            self.count = self.total = ENDLESS if self._cycles >= ENDLESS else None
+            return
+        (self._dealt, self._steady, self.countable), self._counted = measured, True
         if not self._steady:
             self._cycles = min(self._cycles, self._begun)
-        self.countable, self._counted = countable, True
         self.total = self._before(self._cycles)
         self.count = reader.share(self.total)
+
+    def _measure(self) -> tuple[list[int], int, bool] | None:
+        """The items before each cycle that was begun, those in each later one, and whether all are countable."""
+        dealt, countable = [0], True
+        for cycle in range(self._first, self._begun + 1):
+            bound = self._input(self._enter(cycle, self.reader, dealt[-1]))
+            if bound.total is None:
+                return None
+            countable, self._latest = countable and bound.countable, self._latest or {cycle: bound}
+            dealt.append(min(dealt[-1] + bound.total, ENDLESS))
+        return dealt[:-1], bound.total or 0, countable
 
     def _traced(self) -> tuple[int, int]:
         """The first cycle with anything left, and the first untouched one. Those between are put in the history."""
         earlier = self.reader.history.before(history_key(self.node, self.reader, "cycles"))
         deliveries: list[_Delivery] = earlier[-1] if earlier else []
         begun = max((delivery.begun for delivery in deliveries), default=0)
-        first = min((each.finished for each in deliveries), default=0) if _leaves_nothing(self.node) else 0
+        first = min((each.finished for each in deliveries), default=0) if begun and _leaves_nothing(self.node) else 0
         for delivery in (delivery for delivery in deliveries if not delivery.traced):
             old, taken, delivery.traced = delivery.cycles, delivery.taken, True
             for cycle in range(first, delivery.begun):
@@ -273,6 +278,8 @@ class Cycles(Operator):
     def _cycle_of(self, number: int) -> int:
         # The guess spares most of a search among endless cycles.
         near = max(self._begun + (number * self.reader.readers - self._dealt[-1]) // max(self._steady, 1), 0)
+        if near < self._cycles and self._mine_before(near) <= number < self._mine_before(near + 1):
+            return near
         low, high = max(near - self.reader.readers - 1, 0), min(near + self.reader.readers + 1, self._cycles)
         if low > high or not self._mine_before(low) <= number < self._mine_before(high):
             low, high = 0, self._cycles + 1

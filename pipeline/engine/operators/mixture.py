@@ -42,8 +42,14 @@ class Mixture(Operator):
         fact: Any = reader.carry and reader.carry.facts.get(carry_key(node, reader))
         self._carried: int = fact[0] if fact else 0
         quotas = fact[1] if fact else []
-        drawn, trials = by_slot.total() + self._carried, [source(reader) for source in sources]
-        sizes = _sizes(node, [trial.total for trial in trials], by_slot, dict(quotas) if reader.carry else None)
+        drawn, trials = by_slot.total() + self._carried, dict[int, Operator]()
+
+        def find_totals() -> list[int | None]:
+            trials.update(enumerate(source(reader) for source in sources))
+            return [trial.total for trial in trials.values()]
+
+        found = reader.history.common(history_key(node, reader, "totals"), find_totals)
+        sizes = _sizes(node, found, by_slot, dict(quotas) if reader.carry else None)
         self._changes = changes = WeightChanges(
             mix, reader.notes, reader.plan.mixture_index(node), reader.lane, reader.path
         )
@@ -52,9 +58,7 @@ class Mixture(Operator):
         rotations = np.cumsum([reader.rotation % reader.readers, *np.where(totals < ENDLESS, totals, 1)]).tolist()
         readers = [reader._replace(rotation=rotation) for rotation in rotations[:-1]]
         same = [not (own.rotation - reader.rotation) % (reader.layout.lanes * reader.workers) for own in readers]
-        self._inputs = [
-            trial if kept else source(own) for source, own, trial, kept in zip(sources, readers, trials, same)
-        ]
+        self._inputs = [(same[n] and trials.get(n)) or source(readers[n]) for n, source in enumerate(sources)]
         known = sizes.min() >= 0 and changes.first.ends_predictably()
         caps = totals if known and mix.until == "first" else np.where(sizes < 0, ENDLESS, sizes)
         self._limits = np.array([own.share(int(cap)) for own, cap in zip(readers, caps)], np.int64)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -69,10 +69,30 @@ def _order(parts: Parts) -> Numbers:
     return np.concatenate(orders)
 
 
+@lru_cache(256)
+def _places(edges: tuple[int, ...], seed: int | None) -> Numbers:
+    """Where each part comes in that order."""
+    orders = [first + np.argsort(order_parts(stop - first, seed)) for first, stop in pairwise(edges)]
+    return np.concatenate(orders)
+
+
+def untouched_portions(parts: Parts, lanes: list[int]) -> list[Any]:
+    """The record of all that some lanes would read in a cycle that none of them has begun."""
+    reader, order = parts.reader, _order(parts)
+    indices = [(lane - reader.rotation) % reader.lanes for lane in lanes]
+    if reader.plan.elastic:
+        line = Line(WholeParts(order), parts.catalog.weights[order])
+        return _stored(parts, [portion for index in indices for portion in line.stretch(index, reader.lanes)])
+    whole = len(order) - len(order) % reader.lanes
+    shared = [portion for index in indices for portion in deal_parts(WholeParts(order[whole:]), index, reader.lanes)]
+    rows, ranges = _stored(parts, shared)
+    return [rows, [*ranges, *([index, whole, reader.lanes] for index in indices)]]
+
+
 def _stored(parts: Parts, portions: Sequence[Portion]) -> list[Any]:
     """Portions as JSON: those that are begun or shared, and the places of the others in the order."""
     whole = [portion.part for portion in portions if portion == Portion(portion.part)]
-    places = np.argsort(_order(parts))[whole] if whole else np.empty(0, np.int64)
+    places = _places(tuple(parts.edges), parts.seeds[0])[whole]
     others = [portion for portion in portions if portion != Portion(portion.part)]
     # Most have all of their part, and then only three numbers tell them apart.
     rows = [[p.part, p.cursor, p.row, *([] if p[1:5] == Portion(0)[1:5] else p[1:5])] for p in others]

@@ -6,12 +6,13 @@ import time
 from collections.abc import Hashable
 from functools import partial
 
-from shardline.engine.operators.base import Operator
+from shardline.engine.operators.base import Operator, carry_key
 from shardline.engine.operators.counted import COPIES_NEED, counted_lane
 from shardline.engine.operators.parts import Parts
 from shardline.engine.operators.reader import Reader
-from shardline.engine.operators.scanned import resampled_lane, scanned_lane
+from shardline.engine.operators.scanned import resampled_lane, scanned_lane, untouched_portions
 from shardline.engine.ordering.carry import Leftovers
+from shardline.engine.ordering.epoch import lane_range
 from shardline.engine.planning.plan import Node
 from shardline.engine.planning.promises import POSITION, RESHARD
 from shardline.engine.running.chunks import Chunks, Position
@@ -34,6 +35,19 @@ class Read(Operator):
     def leave(self, at: Position, left: Leftovers) -> None:
         left.obstacle = left.obstacle or self.node.promises.why_not(RESHARD)
         super().leave(at, left)
+
+    def leave_untouched(self, lanes: list[int], left: Leftovers) -> None:
+        """`leave` at the start for each of several lanes, without binding them. Only for a layout without nodes."""
+        parts, reader, key = self._parts, self.reader, carry_key(self.node, self.reader)
+        parts.leave_editions(left)
+        if parts.catalog.counts is None:
+            left.records.append(["portions", key, untouched_portions(parts, lanes)])
+        else:
+            total = self.upstream.total or 0
+            edges = [
+                edge for lane in lanes for edge in lane_range(total, reader.layout, lane, reader.lanes, reader.rotation)
+            ]
+            left.records.append(["spans", key, edges])
 
     def _key(self, reader: Reader) -> Hashable:
         start = (reader.epoch, reader.path, reader.rotation % reader.readers, reader.span, reader.loader_seed)

@@ -7,21 +7,35 @@ steps are traced back to the sources by `Operator.mark_delivered`.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from shardline.engine.ordering.order import Order
 from shardline.engine.ordering.spans import complement, union
 
 _ORDERS_KEPT = 256
+Value = TypeVar("Value")
 
 
 class History:
-    """The records that one layout's operators leave, each under its key, and those of the layouts before it."""
+    """The records that one layout's operators leave, each under its key, and those of the layouts before it.
 
-    def __init__(self, previous: History | None = None) -> None:
+    With `of_all_ranks`, every rank of one plan is about to be bound, and what is the same for them all is kept.
+    """
+
+    def __init__(self, previous: History | None = None, of_all_ranks: bool = False) -> None:
+        self._common: dict[Hashable, Any] | None = {} if of_all_ranks else None
         self.earlier: list[History] = [*previous.earlier, previous] if previous else []
         self._records: dict[Hashable, list[Any]] = {}
         self._orders: dict[Hashable, Order] = {}
+
+    def common(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` gives, which must be the same for every rank."""
+        if self._common is None:
+            return make()
+        if key not in self._common:
+            self._common[key] = make()
+        value: Value = self._common[key]
+        return value
 
     def add(self, key: Hashable, record: Any) -> None:
         """Keep one reader's record."""

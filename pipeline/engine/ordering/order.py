@@ -37,7 +37,8 @@ class Runs(Order):
 
     def __init__(self, rows: Spans) -> None:
         self.rows = rows[rows[:, 1] > rows[:, 0]]
-        self.bounds = np.concatenate([[0], np.cumsum(self.rows[:, 1] - self.rows[:, 0])]).astype(np.int64)
+        self.bounds = np.zeros(len(self.rows) + 1, np.int64)
+        (self.rows[:, 1] - self.rows[:, 0]).cumsum(out=self.bounds[1:])
         self.size = int(self.bounds[-1])
 
     def at(self, positions: Numbers) -> Numbers:
@@ -46,6 +47,8 @@ class Runs(Order):
         return numbers
 
     def select(self, spans: Spans) -> Runs:
+        if len(self.rows) == 1:
+            return Runs(spans + self.rows[0, 0])
         spans = spans[spans[:, 1] > spans[:, 0]]
         first = np.searchsorted(self.bounds, spans[:, 0], "right") - 1
         beyond = np.searchsorted(self.bounds, spans[:, 1], "left")

@@ -9,6 +9,7 @@ import numpy as np
 from shardline.sources.hashing import Numbers
 
 Spans = Numbers
+_NONE = np.empty((0, 2), np.int64)
 
 
 def span(start: int, stop: int) -> Spans:
@@ -18,19 +19,21 @@ def span(start: int, stop: int) -> Spans:
 
 def singles(positions: Numbers) -> Spans:
     """Just these positions."""
-    return union([np.stack([positions, positions + 1], axis=1)])
+    return union([positions[:, None] + np.arange(2)])
 
 
 def union(sets: Iterable[Spans]) -> Spans:
     """The positions that are in any of `sets`, in the fewest rows."""
-    rows = np.concatenate([span(0, 0), *sets])
+    rows = np.concatenate([_NONE, *sets])
     rows = rows[rows[:, 1] > rows[:, 0]]
-    if not len(rows):
+    if len(rows) < 2:
         return rows
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
     reach = np.maximum.accumulate(rows[:, 1])
-    opens = np.concatenate([[True], rows[1:, 0] > reach[:-1]])
-    return np.stack([rows[opens, 0], reach[np.roll(opens, -1)]], axis=1)
+    gaps = np.flatnonzero(rows[1:, 0] > reach[:-1])
+    merged = np.empty((len(gaps) + 1, 2), np.int64)
+    merged[0, 0], merged[1:, 0], merged[:-1, 1], merged[-1, 1] = rows[0, 0], rows[gaps + 1, 0], reach[gaps], reach[-1]
+    return merged
 
 
 def complement(spans: Spans, size: int) -> Spans:
@@ -45,7 +48,7 @@ def without(spans: Spans, others: Spans, size: int) -> Spans:
 
 def within(spans: Spans, start: int, stop: int) -> Spans:
     """The part of `spans` from `start` up to `stop`, counted from `start`."""
-    return union([np.clip(spans, start, stop) - start])
+    return union([np.minimum(np.maximum(spans, start), stop) - start])
 
 
 def measure(spans: Spans) -> int:
