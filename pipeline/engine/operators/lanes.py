@@ -124,6 +124,7 @@ class Lanes(Operator):
             for delivery in earlier[-1]:
                 delivery.rank.upstream.mark_delivered(delivery.taken)
                 delivery.traced = True
+            reader.history.forget_common()
             super().__init__(node, reader, _merged(node, reader, lane))
 
     @property

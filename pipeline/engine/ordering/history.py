@@ -37,6 +37,10 @@ class History:
         value: Value = self._common[key]
         return value
 
+    def forget_common(self) -> None:
+        """An earlier layout's deliveries have just been traced, which changes what is left."""
+        self._common = None if self._common is None else {}
+
     def add(self, key: Hashable, record: Any) -> None:
         """Keep one reader's record."""
         self._records.setdefault(key, []).append(record)
