@@ -21,8 +21,8 @@ def _bytes(state: Any) -> int:
     return len(json.dumps(state))
 
 
-def _samples(pipeline: Any) -> int:
-    return sum(source.samples for source in pipeline.consumed().values())
+def _samples(pipeline: Any, merged: Any) -> int:
+    return sum(source.samples for source in pipeline.consumed(merged).values())
 
 
 def sizes(folder: Path, path: Path) -> tuple[dict[str, int], float]:
@@ -37,8 +37,8 @@ def sizes(folder: Path, path: Path) -> tuple[dict[str, int], float]:
     for world_size in (len(states) * 3 // 4, len(states) * 3 // 2):
         resized = documents.packed(folder, SOURCES, world_size // 2, world_size)
         resized.load_state_dict(json.loads(json.dumps(merged)))
-        if _samples(resized) < len(states) * STEPS:
-            raise WrongOutput(f"the merged state has consumed only {_samples(resized)} samples")
+        if _samples(resized, merged) < len(states) * STEPS:
+            raise WrongOutput(f"the merged state has consumed only {_samples(resized, merged)} samples")
         for steps, more in ((1, 1), (100, 99)):
             case = f"a rank's own, at step {steps} on {world_size:,} ranks"
             found[case] = _bytes(documents.state_after(resized, more))
