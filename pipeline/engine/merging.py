@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
-import zlib
+import lzma
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -50,7 +50,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             members[number] = member = replace(first, **finished, rank=number, consumed=rows)
         _check_alike(first, member)
     own = [{name: getattr(member, name) for name in _OWN} for member in members]
-    packed = base64.b64encode(zlib.compress(json.dumps(own, separators=(",", ":")).encode())).decode()
+    packed = base64.b64encode(lzma.compress(json.dumps(own, separators=(",", ":")).encode(), preset=2)).decode()
     consumed = accounting.summed(member.consumed for member in members)
     return replace(
         first,
@@ -72,9 +72,9 @@ def members_of(state: State) -> list[State]:
         return [state]
     try:
         return [
-            replace(state, **own, members="") for own in json.loads(zlib.decompress(base64.b64decode(state.members)))
+            replace(state, **own, members="") for own in json.loads(lzma.decompress(base64.b64decode(state.members)))
         ]
-    except (ValueError, TypeError, zlib.error):
+    except (ValueError, TypeError, lzma.LZMAError):
         raise StateError("The merged state is damaged: its ranks' positions cannot be unpacked.") from None
 
 
