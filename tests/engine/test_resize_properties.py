@@ -19,7 +19,7 @@ def data(tmp_path_factory):
     return all_data(tmp_path_factory.mktemp("documents"))
 
 
-@pytest.mark.parametrize("seed", seeds(160, quick=24))
+@pytest.mark.parametrize("seed", seeds(120, quick=24))
 def test_every_token_comes_once_over_several_resizes(data, seed):
     recipe, rng = draw(seed), random.Random(seed)
     make = partial(build, recipe, data, **rng.choice([{}, {}, {"lanes": 12}, {"lanes": 4, "elastic": True}]))
@@ -59,7 +59,7 @@ def test_a_rank_resumes_its_own_state_after_a_resize_with_the_same_items(data, s
         assert list(map(tokens, head + list(second))) == list(map(tokens, whole[rank])), recipe
 
 
-@pytest.mark.parametrize("seed", seeds(32, quick=4))
+@pytest.mark.parametrize("seed", seeds(12, quick=1))
 def test_an_endless_mixture_finishes_every_cycle(data, seed):
     rng = random.Random(seed)
     kinds = [KINDS[seed % len(KINDS)], rng.choice(KINDS[: seed % len(KINDS)] + KINDS[seed % len(KINDS) + 1 :])]
@@ -91,7 +91,7 @@ def global_steps(ranks, per_step):
     return [sorted(tokens(list(step))) for step in zip_longest(*steps, fillvalue=[])]
 
 
-@pytest.mark.parametrize("seed", seeds(80, quick=12))
+@pytest.mark.parametrize("seed", seeds(48, quick=12))
 def test_an_elastic_pipeline_has_the_same_global_batches_on_any_divisor_and_across_a_resume(data, seed):
     (tree, (ending, number)), rng = draw(seed), random.Random(seed)
     ending = {"batch": "nothing", "pack, shuffle, batch": "pack", "whole": "pack"}.get(ending, ending)

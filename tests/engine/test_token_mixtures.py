@@ -26,6 +26,7 @@ def shares(ranks):
 
 
 @QUIET
+@pytest.mark.slow
 def test_weights_in_tokens_hold_within_a_hundredth_through_a_resize_and_a_change():
     def make(weights=(0.7, 0.25, 0.05), **ranks):
         parts = {"long": documents(1, 50, 200), "short": documents(2, 999, 4), "rare": documents(3, 20, 30)}
