@@ -55,7 +55,8 @@ def test_new_files_join_the_rest_of_the_epoch(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(48, quick=6))
-def test_a_mixture_gains_and_loses_sources(data, seed):
+@pytest.mark.filterwarnings("always::shardline.ShardlineWarning")
+def test_a_mixture_gains_and_loses_sources(data, seed, recwarn):
     rng, ending = random.Random(seed), ENDINGS[list(ENDINGS)[seed % 3]]
     a, b, c, d = rng.sample(KINDS if seed % 3 else ["dataset", "indexed", "counted gzip", "parquet"], 4)
 
@@ -65,7 +66,10 @@ def test_a_mixture_gains_and_loses_sources(data, seed):
 
     legs = through([partial(make, kinds) for kinds in ([a, b, c], [d, c, a], [a, d, c])], rng)
     seen, later = counted(*legs), counted(*legs[1:])
-    assert max(seen.values()) == 1 and not (set(seen) - all_of(b)) ^ (all_of(a) | all_of(c) | all_of(d))
+    lost = {token // 100 for token in (all_of(a) | all_of(c) | all_of(d)) - set(seen)}
+    # Where a source without a count ended within an open window, nothing says at which of its places.
+    reported = sum("open window or document is left out" in str(warning.message) for warning in recwarn)
+    assert max(seen.values()) == 1 and len(lost) <= 6 * reported * (b in ("plain", "gzip", "jsonl", "jsonl gzip"))
     assert not all_of(b) & set(later)
 
 

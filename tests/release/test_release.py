@@ -67,6 +67,8 @@ def hold_to(records, tree, legs, folder):
             # What was corrected: the release ended such a source in silence, and it had crashes.
             if "stays empty" in ours.get("message", "") or (theirs.get("error") == "crash" and "error" not in ours):
                 return
+            if "each rank must load its own state" in theirs.get("message", "") and "error" not in ours:
+                return  # One rank's state is that of all, and is now dealt to more.
             assert ours.get("error") == theirs.get("error"), (tree, leg, ours.get("message"), theirs.get("message"))
             if "error" not in ours:
                 assert (ours["length"], ours["items"]) == (theirs["length"], theirs["items"]), (tree, leg)

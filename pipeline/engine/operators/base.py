@@ -152,7 +152,8 @@ class Operator:
             )
         elif count:
             carried = reader.carry and reader.carry.to_json(self.share_at(at), path_key(reader))
-            remnant = [whereabouts(self), bare(at), carried]
+            # If a source that has ended is removed, only what `holding` adds can show where it ended.
+            remnant = [whereabouts(self), at if repr(END) in repr(at) else bare(at), carried]
             left.records.append(["held", carry_key(node, reader, "held"), [remnant, 0, count]])
 
     def open(self, at: Position = None) -> Stream:

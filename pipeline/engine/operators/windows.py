@@ -11,7 +11,7 @@ from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.spans import Spans, members, singles, span, union, within
 from shardline.engine.planning.plan import Node
-from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position, held, holding
+from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position, agree, held, holding
 from shardline.engine.running.faults import raising_for
 from shardline.engine.running.watchdog import Busy
 from shardline.stages.base.items import Items
@@ -67,14 +67,21 @@ class Windows(Operator):
             beyond = min(at[0] + self._size, self.count or 0)
             count: int | None = beyond - at[0] - at[2]
         else:
-            at, count, beyond = held(at)
+            _, count, beyond = held(at)
         self.leave_held(at, count, left)
         return leave(self.upstream, beyond, left)
 
     def held_at(self, at: Position) -> Items:
-        position, number, given, *saved = at
+        (position, number, given, *saved), _, beyond = held(at)
         with self.upstream.open(position) as stream:
-            return self._checked(stream.take(self._size), number, saved)[0][given:]
+            window = stream.take(self._size)
+            self._check_reach(stream.mark, beyond)
+            return self._checked(window, number, saved)[0][given:]
+
+    def _check_reach(self, reached: Mark, beyond: Position) -> None:
+        """An absent source without a count gives holes for ever: too many, if the real one ended in the window."""
+        if self.node.has_absent and not agree(reached(), beyond):
+            raise self.changed(f"the open window of {self.node.stage!r}")
 
     def _checked(self, window: Items, number: int, saved: list[str]) -> tuple[Items, str]:
         """What the window becomes, and its check, which must be the one that was `saved`, if any."""
@@ -110,6 +117,7 @@ class Windows(Operator):
         prefetcher.heaps.window = max(prefetcher.heaps.window, size * reader.layout.lanes // reader.layout.world_size)
         with self.upstream.open(position) as stream:
             start, coming = stream.mark, [stream.take(size)]
+            self._check_reach(stream.mark, held(at)[2] if at else None)
             while any(coming) or saved:
                 arranged, check = self._checked(Items.join(coming), number, saved)
                 if not arranged:

@@ -89,6 +89,13 @@ def bare(position: Position) -> Position:
     return [bare(part) for part in position if not _is_held(part)] if isinstance(position, list) else position
 
 
+def agree(one: Position, other: Position) -> bool:
+    """Whether two positions are alike wherever both say more than that a stream is at its start or has ended."""
+    if isinstance(one, list) and isinstance(other, list):
+        return all(map(agree, one, other))
+    return one == other or not (isinstance(one, int) and isinstance(other, int))
+
+
 def _is_held(part: Any) -> bool:
     return isinstance(part, list) and len(part) == 3 and part[0] == _HELD
 
