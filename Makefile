@@ -36,8 +36,10 @@ test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.test $(RELEASED)  ## Test more seeds, whole training runs, Ray, a browser and a fresh wheel
+test-slow: $(VENV)/.test $(RELEASED)  ## Test more seeds, whole training runs, Ray, a browser, ARM and a fresh wheel
 	@command -v chromium >/dev/null || { $(APT) chromium; }
+	@test "$$(uname -m)" != x86_64 || { command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null || \
+		{ $(APT) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; }
 	$(PYTEST) $(SPREAD) -m slow $(ARGS)
 
 test-cuda: $(VENV)/.test  ## Test on a GPU

@@ -25,7 +25,7 @@ setup(
             dotted(path.with_suffix("")),
             [str(path)],
             depends=[str(header) for header in path.parent.glob("*.h")],
-            extra_compile_args=["-O3", "-std=c11", "-ffp-contract=off"],
+            extra_compile_args=["-O3", "-std=c11", "-ffp-contract=off", "-fno-trapping-math"],
         )
         for path in found("_*.c")
     ],

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardline.sources.codecs.stacks import Row
 from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.buffers import BatchBuffers
 from shardline.stages.base.items import describe
@@ -32,6 +33,10 @@ class Collator:
             except OverflowError:
                 return list(values)
             return torch.from_numpy(array)
+        if kinds == {Row} and self._buffers and (stack := self._buffers.whole(values)):
+            return stack if stack.is_unfinished else stack.as_tensor(stack.images)
+        if Row in kinds:
+            return self.collate(self._listed(values), where, top)
         if all(issubclass(kind, torch.Tensor) for kind in kinds):
             return typed_like(self._tensors(values, where), values)
         if all(issubclass(kind, (np.ndarray, np.generic, int, float)) for kind in kinds):
@@ -46,7 +51,11 @@ class Collator:
             return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
         if all(issubclass(kind, Mapping) for kind in kinds) and (top or any(map(_is_array, first.values()))):
             return {name: self.collate(column, f"field {name!r}", False) for name, column in self._columns(values)}
-        return list(values)
+        return self._listed(values)
+
+    def _listed(self, values: Sequence[Any]) -> list[Any]:
+        """The values, with a tensor for each image that stands as a row."""
+        return list(map(_with_tensors, values) if self._buffers and self._buffers.stacks else values)
 
     def _columns(self, samples: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, list[Any]]]:
         names, present = dict.fromkeys(samples[0]), set().union(*samples)
@@ -69,8 +78,6 @@ class Collator:
     def _tensors(self, tensors: Sequence[Any], where: str) -> Any:
         import torch
 
-        if self._buffers and (array := self._buffers.holding(tensors)) is not None and tensors[0].dtype == torch.uint8:
-            return torch.from_numpy(array).permute(0, 3, 1, 2)
         self._check_shapes([tuple(tensor.shape) for tensor in tensors], where)
         if tensors[0].dim() == 3 and tensors[0].stride(0) == 1 and tensors[0].dtype == torch.uint8:
             # The same layout in memory as when the images are decoded straight into their batch.
@@ -85,6 +92,14 @@ class Collator:
                 f"{describe(self._labels[odd])}. Crop or resize to one shape (sl.image.center_crop, say), "
                 "pad with .bucket(), or pass your own collate="
             )
+
+
+def _with_tensors(value: Any) -> Any:
+    if type(value) is Row:
+        return value.stack.as_tensor(value.numpy())
+    if type(value) is dict:
+        return {name: _with_tensors(each) for name, each in value.items()}
+    return tuple(map(_with_tensors, value)) if type(value) is tuple else value
 
 
 def typed_like(tensor: Any, originals: Sequence[Any]) -> Any:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,16 +30,27 @@ class Decode(SampleStage):
     decoders: Mapping[str, Choice] | None = None
     allow_pickle: bool = False
     _chosen: dict[str, Choice] = field(default_factory=dict, init=False, repr=False)
+    _companions: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for names, choice in (self.decoders or {}).items():
             check_function(f"decode({names}=...)", print if choice is None else choice)
             self._chosen.update(dict.fromkeys(names.split(";"), choice))
+            if isinstance(choice, Decoder):
+                self._companions.update({name.lower(): raw for name, raw in choice.companions.items()})
 
     @property
     def runs_user_code(self) -> bool:
-        return any(choice is not None and not isinstance(choice, Decoder) for choice in self._chosen.values())
+        choices = [choice for choice in self._chosen.values() if choice is not None]
+        return any(not isinstance(choice, Decoder) or choice.runs_user_code for choice in choices)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.runs_user_code or bool(self._companions)
+
+    def chosen_decoders(self) -> Mapping[str, Decoder]:
+        return {names: choice for names, choice in (self.decoders or {}).items() if isinstance(choice, Decoder)}
 
     def _named(self, name: str, present: set[Any]) -> str | None:
         """The name under which the user chose a decoder for this field, among those that are `present`."""
@@ -57,10 +67,13 @@ class Decode(SampleStage):
         samples = [sample.copy() if type(sample) is dict else dict(fields_of(sample)) for sample in values]
         present = set().union(*samples)
         names = sorted(name for name in present if isinstance(name, str) and not name.startswith("__"))
+        # A mask is left to the decoder that moves it, whatever was chosen for its extension.
+        names = [name for name in names if name in self._chosen or not self._companions.get(name.lower())]
         chosen = (
             {name: named for name in names if (named := self._named(name, present)) is not None} if self._chosen else {}
         )
         errors: dict[int, Exception] = {}
+        leaders: list[tuple[Decoder, list[Any]]] = []
         for name in names:
             if name not in chosen:
                 decoder = decoder_for(name, allow_pickle=self.allow_pickle)
@@ -71,9 +84,12 @@ class Decode(SampleStage):
                 continue
             next_field()
             holders, seeds, blobs = samples, work.seeds, [sample.get(name) for sample in samples]
+            if set(map(type, blobs)) != {bytes} and name in chosen:
+                blobs = [_encoded(name, blob, strict=chosen[name].lower() == name.lower()) for blob in blobs]
+            if self._companions and decoder.companions:
+                leaders.append((decoder, blobs))
             if set(map(type, blobs)) != {bytes}:
                 if name in chosen:
-                    blobs = [_encoded(name, blob, strict=chosen[name].lower() == name.lower()) for blob in blobs]
                     for sample, files, seed in zip(samples, blobs, seeds):
                         if isinstance(files, list):
                             sample[name] = _decode_list(name, decoder, files, seed, work)
@@ -86,6 +102,8 @@ class Decode(SampleStage):
                 if Failed in set(map(type, decoded)):
                     failed = {n: each[name].error for n, each in enumerate(samples) if type(each.get(name)) is Failed}
                     errors = {number: _explained(name, error) for number, error in failed.items()} | errors
+        if leaders:
+            errors |= _accompany(leaders, samples, errors, work)
         if errors:
             raise errors[0] if len(samples) == 1 else PartlyDone(self, samples, errors)
         return samples
@@ -103,6 +121,27 @@ class Decode(SampleStage):
                 )
                 warnings.warn(message, ShardlineWarning, stacklevel=2)
                 return
+
+
+def _accompany(
+    leaders: list[tuple[Decoder, list[Any]]], samples: list[Any], failed: Container[int], work: Work
+) -> dict[int, Exception]:
+    """Move the fields that go with each sample's image. `leaders` has their decoders, each with one field's bytes."""
+    errors = dict[int, Exception]()
+    for number, (sample, seed) in enumerate(zip(samples, work.seeds.tolist())):
+        own = [(decoder, blobs[number]) for decoder, blobs in leaders if blobs[number] is not None]
+        names = [name for decoder, _ in own for name in decoder.companions]
+        if len(set(names)) < len(names) or any(isinstance(blob, list) for _, blob in own):
+            raise UsageError(
+                f"The fields {sorted(set(names))} would follow several images of one sample. Give masks, boxes, "
+                "keypoints and crop to one image's decoder alone: the others get the same draw."
+            )
+        try:
+            for decoder, blob in own if number not in failed else ():
+                decoder.accompany(sample, blob, seed, work.limits)
+        except DataError as error:
+            errors[number] = error
+    return errors
 
 
 def _medium(decoder: Choice) -> Any:
@@ -156,7 +195,7 @@ def _decode_list(name: str, decoder: Decoder, files: Any, seed: Any, work: Work)
 
 def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Work) -> list[Any]:
     try:
-        return decoder.decode_all(blobs, seeds, work.limits, partial(work.allocate, name, len(blobs)))
+        return decoder.decode_all(blobs, seeds, work.limits, work.room(name, len(blobs)))
     except Exception as error:
         if is_fatal(error):
             raise

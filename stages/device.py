@@ -10,6 +10,7 @@ import numpy as np
 
 from shardline.sources.errors import UsageError
 from shardline.stages.base.stage import PipelineStage
+from shardline.stages.distill.mixing import Mixup
 
 if TYPE_CHECKING:
     import torch
@@ -32,11 +33,19 @@ class ToDevice(PipelineStage):
     dtype: torch.dtype | None = None
     channels_last: bool = False
     images: Sequence[str | int] | None = None
+    mix: Mixup | None = None
 
     level = "rank"
 
     def __post_init__(self) -> None:
         self.statistics()
+        if self.mix is not None and (not isinstance(self.mix, Mixup) or self.mix.label is None):
+            raise UsageError('mix takes the field or position of the labels, as in sl.distill.Mixup(label="cls").')
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether the batches stay where they are."""
+        return str(self.device).startswith("cpu")
 
     def statistics(self) -> tuple[Any, Any] | None:
         """The mean and the deviation of each channel, on a scale of 0 to 1."""

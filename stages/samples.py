@@ -133,6 +133,10 @@ class Rename(SampleStage):
     names: Mapping[str, str]
     keep: bool = True
 
+    @property
+    def reads_images(self) -> bool:
+        return False
+
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         old = {name for names in self.names.values() for name in names.split(";")}
         capitals = [names for names in self.names.values() if names != names.lower()]
@@ -157,6 +161,10 @@ class ToTuple(SampleStage):
         if not fields or not all(isinstance(name, str) for name in fields):
             raise UsageError(f'to_tuple takes field names, such as ("jpg;png", "cls"), not {brief(self.fields)}.')
         object.__setattr__(self, "fields", tuple(fields))
+
+    @property
+    def reads_images(self) -> bool:
+        return False
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         try:

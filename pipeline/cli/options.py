@@ -92,3 +92,15 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 def output(args: argparse.Namespace) -> dict[str, Any]:
     chosen = ("out", "shard_size", "shard_samples", "shards", "compress", "checksums", "seed", "overwrite")
     return {name: getattr(args, name) for name in chosen}
+
+
+def add_images(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("images").add_argument
+    add("--max-side", type=positive, metavar="PIXELS", help="shrink larger images")
+    add("--quality", type=positive, default=90, help="of shrunk JPEG and WebP images (default: 90)")
+    add("--pixels", choices=["npy", "ppm"], help="store RGB pixels, which need no decoding")
+    add("--pixel-fields", type=names, metavar="FIELD,...", help="the fields to store so (default: jpg, png and so on)")
+
+
+def images(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("max_side", "quality", "pixels", "pixel_fields")}

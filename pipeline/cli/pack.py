@@ -9,7 +9,7 @@ from shardline.cli import options
 from shardline.cli.terminal import Result, counted, size
 
 _OWN = (
-    *("source", "layout", "compound", "classes", "max_side", "quality", "shuffle"),
+    *("source", "layout", "compound", "classes", "shuffle"),
     *("root", "files", "label_column", "text_column", "key_column"),
 )
 _LAYOUTS = {"classes": "a class for each folder", "stems": "files that share a stem", "listing": "a row each"}
@@ -22,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", choices=list(_LAYOUTS), help="how SOURCE is arranged (default: told from it)")
     add("--compound", type=options.names, default=(), metavar="EXT,...", help="extensions with a dot, such as seg.png")
     add("--classes", metavar="FILE", help="number classes as this classes.json or list of names does")
-    add("--max-side", type=options.positive, metavar="PIXELS", help="shrink larger images")
-    add("--quality", type=options.positive, default=90, help="of shrunk JPEG and WebP images (default: 90)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the order of the paths or rows")
+    options.add_images(parser)
     options.add_storage(parser)
     options.add_workers(parser)
     add = parser.add_argument_group("for a listing").add_argument
@@ -37,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     own = {name: getattr(args, name) for name in _OWN}
-    done = tools.pack(**own, **options.output(args), **options.storage(args), **options.workers(args))
+    done = tools.pack(
+        **own, **options.images(args), **options.output(args), **options.storage(args), **options.workers(args)
+    )
     lines = [
         f"Packed {counted(done.samples, 'sample')} ({_LAYOUTS[done.layout]}) into "
         f"{counted(len(done.urls), 'shard')} ({size(done.size)}), from {done.urls[0]} on."

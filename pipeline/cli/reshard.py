@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fields", type=options.names, metavar="FIELD,...", help="only these fields")
     add("--skip-damaged", action="store_true", help="leave out what is damaged, and count it")
     add("--work", metavar="FOLDER", help="for the temporary copy of the data")
+    options.add_images(parser)
     options.add_workers(parser)
 
 
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> Result:
         **{name: getattr(args, name) for name in _OWN},
         keep=_keys(args, args.keep),
         drop=_keys(args, args.drop),
+        **options.images(args),
         **options.shards(args),
         **options.output(args),
         **options.workers(args),

@@ -11,12 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from shardline.config import signatures
+from shardline.config import signatures, transforms
 from shardline.config.environment import Environment
 from shardline.config.permissions import Permissions
 from shardline.config.spelling import NUMBER, TRUTHS, Word, inside, nearest, number, unknown
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
+from shardline.sources.image.fusing.decoder import Transform
 from shardline.sources.storage import redact
 
 Kinds = dict[Any, tuple[Any, ...]]
@@ -64,7 +65,10 @@ class Converter:
     def _is_call(self, value: dict[str, Any], parameters: Mapping[str, inspect.Parameter]) -> bool:
         """Whether this is a function with its arguments, as in `map: {scale: {by: 2}}`."""
         open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        return len(value) == 1 and not open_ended and value.keys() <= self._permissions.named.keys() - parameters.keys()
+        names = set(self._permissions.named)
+        if any(_takes(each.annotation, Transform) for each in parameters.values()):
+            names.update(transforms.LIBRARIES)
+        return len(value) == 1 and not open_ended and value.keys() <= names - parameters.keys()
 
     def call(self, function: Callable[..., Any], given: Mapping[str, Any], where: str, /, **ready: Any) -> Any:
         """Call `function` with the converted values of `given`, and with `ready` as they are."""
@@ -186,7 +190,7 @@ class Converter:
                 )
                 for key, item in values.items()
             }
-        if Callable in kinds and len(values) == 1:
+        if {Callable, Transform} & kinds.keys() and len(values) == 1:
             return self._function(*next(iter(values.items())), kinds, where)
         return _NO_FIT
 
@@ -197,6 +201,10 @@ class Converter:
             if arguments is not None and not isinstance(arguments, dict):
                 raise UsageError(f"{here} takes its arguments by name.")
             return _bound(named[name], self.convert(arguments, Any, here), here) if arguments else named[name]
+        if Transform in kinds and name in transforms.LIBRARIES:
+            return transforms.build(name, self.convert(arguments, Any, here), self._permissions.named, here)
+        if Transform in kinds:
+            raise unknown(where, "transform", redact(str(name)), [*transforms.LIBRARIES, *self._permissions.named])
         if maker := decoders.get(str(name).removeprefix("sl.")):
             return self.call(maker, self.keywords(maker, arguments, here), here)
         raise UsageError(

@@ -11,6 +11,7 @@ from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import OnError, check_count
 from shardline.stages.decode import Choice
 from shardline.stages.device import Normalize
+from shardline.stages.distill.mixing import Mixup
 
 if TYPE_CHECKING:
     import torch
@@ -299,17 +300,21 @@ class CoreMethods(Chain):
         dtype: torch.dtype | None = None,
         channels_last: bool = False,
         images: Sequence[str | int] | None = None,
+        mix: Mixup | None = None,
     ) -> Self:
         """Move every tensor and array of each batch, in any container, to `device`, and finish its images there.
 
         On CUDA the copy goes through pinned memory on a side stream, one batch ahead. Images travel as
         `uint8`. Unless `images` names them, they are torchvision's `Image` and `Video`, and plain tensors of
         shape (N, ..., 3, H, W), or (3, H, W) in a list. A `Mask` never is one, nor is a field named as a mask.
+        The floats that `sl.image.fuse` makes count too.
 
         Args:
             normalize: "imagenet", "clip", "unit" (to between 0 and 1), or (mean, std) on that scale.
             dtype: Of the images. By default `float32` if they are normalised.
             channels_last: The images' memory format. Their shape is (N, C, H, W) either way.
             images: The dict keys or tuple positions that hold images.
+            mix: Then apply Mixup or CutMix to the neighbouring rows. It must name the `label`, which becomes
+                (the labels, the partners' labels, the weights of the former).
         """
-        return self.compose(stages.ToDevice(device, normalize, dtype, channels_last, images))
+        return self.compose(stages.ToDevice(device, normalize, dtype, channels_last, images, mix))

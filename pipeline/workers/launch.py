@@ -32,7 +32,11 @@ _ENVIRONMENT = {
 
 
 class Workers:
-    """The workers of `owner`. If one dies or cannot start, all end, and `on_failure` hears why, with `remedy`."""
+    """The workers of `owner`. If one dies or cannot start, all end, and `on_failure` hears why, with `remedy`.
+
+    Attributes:
+        started: Set once the workers can be called without a wait, or have failed.
+    """
 
     def __init__(self, owner: str, remedy: str, on_failure: Callable[[BaseException], object] = id) -> None:
         self._owner, self._remedy, self._on_failure = owner, remedy, on_failure
@@ -40,6 +44,7 @@ class Workers:
         self._process: subprocess.Popen[bytes] | None = None
         self._watcher = threading.Thread(target=self._watch, name="shardline-watch", daemon=True)
         self._set_up: list[Any] = []
+        self.started = threading.Event()
         self._failure, self._forked = WorkerError(f"A worker process of {owner} went away. {remedy}"), False
 
     def start(self, count: int, set_up: list[Any], imports: Sequence[str] = ()) -> None:
@@ -91,15 +96,18 @@ class Workers:
             self._set_up = []
             while (news := lifeline.receive()) is None:
                 self._forked = True
+                self.started.set()
             who, what, cause = news
         except (EOFError, OSError, ValueError):
             who, what = "The process that starts the workers", "died. Its output may say why"
         self._failure = WorkerError(f"{who} of {self._owner} {what}. {self._remedy}")
         self._failure.__cause__ = cause
         self._on_failure(self._failure)
+        self.started.set()
 
     def close(self) -> None:
         """End the workers, whatever they are doing."""
+        self.started.set()
         for connection in self._connections:
             with suppress(OSError):
                 connection.socket.shutdown(socket.SHUT_RDWR)

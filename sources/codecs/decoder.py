@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import ShardlineWarning
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
 from shardline.sources.scope import current
-
-Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
-"""Gives room in the batch for a chunk: a C-contiguous `uint8` array of shape (samples, *shape)."""
 
 
 class Failed(NamedTuple):
@@ -32,11 +27,33 @@ class Decoder:
         """Whether the result depends on the seed."""
         return False
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it calls code of the user's, which needs seeded global generators and holds the GIL."""
+        return False
+
+    @property
+    def gives_floats(self) -> bool:
+        """Whether it may give images that are floats already."""
+        return False
+
+    @property
+    def companions(self) -> Mapping[str, bool]:
+        """The sample's other fields that `accompany` sets, each with whether it wants that field undecoded."""
+        return {}
+
+    def accompany(self, sample: dict[str, Any], data: bytes, seed: int, limits: Limits) -> None:
+        """Change the `companions` of a decoded sample to go with what `data` became."""
+
+    def details(self) -> list[tuple[str, str]]:
+        """For `explain`: its steps, and how each runs."""
+        return []
+
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         """Decode one field, or raise an exception that says what is wrong with it."""
         raise NotImplementedError
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         """The same values as `decode` gives. An exception may stand in the place of one, as a `Failed`.
 
         If it raises, the engine finds the culprit with `decode`.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardline.sources.codecs import arrays, objects, tensors, text
-from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.codecs.gzipped import GZIP_MAGIC, Gzipped, compress
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
@@ -70,7 +71,7 @@ class Function(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         return self.function(data)
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         # Not map(): a StopIteration from the function would end it early, and lose the other fields.
         return [self.function(data) for data in fields]
 

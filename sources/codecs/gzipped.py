@@ -5,11 +5,12 @@ from __future__ import annotations
 import gzip
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import DataError
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
@@ -27,9 +28,17 @@ class Gzipped(Decoder):
         plain = _decompress(data, limits)
         return plain if self.inner is None else self.inner.decode(plain, seed, limits)
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         plain = [_decompress(data, limits) for data in fields]
-        return plain if self.inner is None else self.inner.decode_all(plain, seeds, limits, allocate)
+        return plain if self.inner is None else self.inner.decode_all(plain, seeds, limits, room)
+
+    @property
+    def companions(self) -> Mapping[str, bool]:
+        return {} if self.inner is None else self.inner.companions
+
+    def accompany(self, sample: dict[str, Any], data: bytes, seed: int, limits: Limits) -> None:
+        if self.inner is not None:
+            self.inner.accompany(sample, _decompress(data, limits), seed, limits)
 
 
 def _decompress(data: bytes, limits: Limits) -> bytes:

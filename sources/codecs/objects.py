@@ -14,7 +14,8 @@ from typing import Any
 
 import msgpack
 
-from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.codecs.tensors import compact
 from shardline.sources.codecs.text import as_builtin
 from shardline.sources.errors import DataError, UsageError
@@ -34,10 +35,10 @@ class Msgpack(Decoder):
         except (ValueError, TypeError) as error:
             raise DataError(f"Not one whole msgpack value: {str(error) or type(error).__name__}") from None
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         with suppress(ValueError, TypeError):
             return list(map(_unpack, fields))
-        return super().decode_all(fields, seeds, limits, allocate)
+        return super().decode_all(fields, seeds, limits, room)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 
 from shardline.sources.codecs.charset import decode_text, sniff_charset
-from shardline.sources.codecs.decoder import Allocate, Decoder
+from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import DataError
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
@@ -71,7 +72,7 @@ class Text(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> str:
         return decode_text(data)
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         joined = b"".join(fields)
         if 0 not in joined and (0xEF not in joined or BOM_UTF8 not in joined):
             with suppress(UnicodeDecodeError):
@@ -94,10 +95,10 @@ class Integer(Decoder):
                 "For names or fractions, give the field a decoder of its own, such as bytes.decode or float."
             ) from None
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         with suppress(ValueError):
             return list(map(int, fields))
-        return super().decode_all(fields, seeds, limits, allocate)
+        return super().decode_all(fields, seeds, limits, room)
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Json(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         return parse_json(data)
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         with suppress(*JSON_REFUSALS):
             return list(map(parse_strict_json, fields))
         return list(map(parse_json, fields))

@@ -6,25 +6,36 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import numpy as np
-
-from shardline.sources.codecs.decoder import Allocate, Failed
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.codecs.stacks import Room
+from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
-from shardline.sources.image import _random_crop, _resample, deep, jpeg, pillow
-from shardline.sources.image.geometry import Box, Pixels, centred, fit_shorter_side
+from shardline.sources.image import operations
+from shardline.sources.image.geometry import Box, centred, fit_shorter_side
+from shardline.sources.image.operations import Filter, Operation
 from shardline.sources.image.options import ImageDecoder, colour
+from shardline.sources.image.rendering import View, draw, render, render_one
 from shardline.sources.limits import Limits
 
 if TYPE_CHECKING:
     import torch
 
 Size = int | Sequence[int]
+Interpolation = Literal["nearest", "bilinear", "bicubic"]
 
 
-class Crop(ImageDecoder):
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _Interpolating(ImageDecoder):
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        if self.interpolation not in (known := get_args(Interpolation)):
+            raise UsageError(f"interpolation must be one of {known}, not {self.interpolation!r}.")
+
+
+class Crop(_Interpolating):
     """Decodes a box of an image to a `uint8` tensor (3, height, width), channels last in memory.
 
     Attributes:
@@ -38,59 +49,21 @@ class Crop(ImageDecoder):
         """What becomes of an upright image of this size. It depends on nothing else."""
         raise NotImplementedError
 
+    def operation(self, how: Filter) -> Operation:
+        """The same for the C code."""
+        raise NotImplementedError
+
     def decode(self, data: bytes, seed: int, limits: Limits) -> torch.Tensor:
-        import torch
+        image: torch.Tensor = render_one(self, [_view_of(self)], data, seed, limits)[0]
+        return image
 
-        jobs: list[jpeg.Job] = []
-        out = self._begin(data, seed, limits, None, jobs)
-        if jobs:
-            jpeg.decode_resized(jobs, limits, self.truncated)
-        return torch.from_numpy(out.transpose(2, 0, 1))
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
+        return render(self, [_view_of(self)], fields, seeds, limits, room, single=True)
 
-    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, allocate: Allocate) -> list[Any]:
-        import torch
 
-        if isinstance(self.size, int):
-            return super().decode_all(fields, seeds, limits, allocate)
-        room = allocate((*self.size, 3))
-        jobs, owners, failed = list[jpeg.Job](), list[int](), dict[int, Failed]()
-        for number, (data, seed, out) in enumerate(zip(fields, seeds.tolist(), room, strict=True)):
-            try:
-                self._begin(data, seed, limits, out, jobs)
-            except DataError as error:
-                failed[number] = Failed(error)
-            owners += [number] * (len(jobs) - len(owners))
-        waiting = iter(jobs)
-        while operator.length_hint(waiting):
-            try:
-                jpeg.decode_resized(waiting, limits, self.truncated)
-            except DataError as error:
-                failed[owners[-1 - operator.length_hint(waiting)]] = Failed(error)
-        images = torch.from_numpy(room).permute(0, 3, 1, 2).unbind(0)
-        return [failed.get(number, image) for number, image in enumerate(images)] if failed else list(images)
-
-    def _begin(self, data: bytes, seed: int, limits: Limits, out: Pixels | None, jobs: list[jpeg.Job]) -> Pixels:
-        """The output. It is filled now, or, for an ordinary JPEG, by a job that is added to `jobs`."""
-        data, header = jpeg.checked(data, limits, self.truncated)
-        if header is None:
-            image, orientation = deep.load(data, limits, with_alpha=self.background is not None)
-            width, height = image.size[::-1] if orientation >= 5 else image.size
-        else:
-            width, height, orientation, components, _ = header
-            if components == 4:
-                jpeg.decode(data, header, "CMYK", self.truncated, borrow=True)  # to find damage
-                image, header = pillow.load(data, limits)[0], None
-        box = self.box(width, height, seed)
-        if out is None:
-            if isinstance(self.size, int):  # A thin strip grows without bound.
-                pillow.check_size(box.out_width, box.out_height, limits)
-            out = np.empty((box.out_height, box.out_width, 3), np.uint8)
-        plan = (box, width, height, orientation, self.antialias)
-        if header is not None:
-            jobs.append(jpeg.prepare(data, header, plan, out))
-        else:
-            _resample.resample(plan, 1, pillow.rgb(image, self.background), 0, 0, out)
-        return out
+@lru_cache(64)
+def _view_of(crop: Crop) -> View:
+    return View.of(crop.operation(Filter.named(crop.interpolation, crop.antialias)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,9 +81,13 @@ class RandomResizedCrop(Crop):
         return True
 
     def box(self, width: int, height: int, seed: int) -> Box:
-        left, top, width, height, heads = _random_crop.draw(width, height, seed, self.scale, self.ratio)
+        crop, _, *flipped = draw([_view_of(self)], width, height, seed)[0].actions
+        left, top, width, height = map(int, crop.values[:4])
         rows, columns = self.size
-        return Box(left, top, width, height, heads and self.flip, columns, rows, 0, 0, columns, rows)
+        return Box(left, top, width, height, bool(flipped), columns, rows, 0, 0, columns, rows)
+
+    def operation(self, how: Filter) -> Operation:
+        return operations.resized_crop(self.size, how, self.scale, self.ratio, self.flip)
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,6 +104,10 @@ class CenterCrop(Crop):
         left, top = centred(across, columns), centred(down, rows)
         return Box(0, 0, width, height, False, across, down, left, top, columns, rows)
 
+    def operation(self, how: Filter) -> Operation:
+        window = operations.window(self.size, operations.Border())
+        return window if self.resize is None else operations.sequence(operations.resize(self.resize, how), window)
+
 
 @dataclass(frozen=True, repr=False)
 class Resize(Crop):
@@ -138,6 +119,9 @@ class Resize(Crop):
     def box(self, width: int, height: int, seed: int) -> Box:
         columns, rows = _resized(width, height, self.size)
         return Box(0, 0, width, height, False, columns, rows, 0, 0, columns, rows)
+
+    def operation(self, how: Filter) -> Operation:
+        return operations.resize(self.size, how)
 
 
 def _resized(width: int, height: int, size: int | tuple[int, int]) -> tuple[int, int]:
@@ -176,6 +160,7 @@ def random_resized_crop(
     flip: bool = False,
     antialias: bool = True,
     *,
+    interpolation: Interpolation = "bilinear",
     truncated: bool = False,
     background: Sequence[int] | None = None,
 ) -> Crop:
@@ -189,7 +174,8 @@ def random_resized_crop(
         scale: The least and the most of the image's area that the region covers.
         ratio: The least and the most of the region's width over its height.
         flip: Mirror half of the images from left to right.
-        antialias: Filter as Pillow's bilinear resize does. Without it, fine detail aliases.
+        antialias: Filter as Pillow's resize does. Without it, fine detail aliases.
+        interpolation: "nearest", "bilinear" or "bicubic".
         truncated: Accept a JPEG that lacks its last bytes. What is missing is grey, or blurred if it is progressive.
         background: The (red, green, blue), 0 to 255, to show through transparent pixels. Without it, alpha is dropped.
 
@@ -204,6 +190,7 @@ def random_resized_crop(
         ratios,
         bool(flip),
         bool(antialias),
+        interpolation=interpolation,
         truncated=bool(truncated),
         background=colour(background),
     )
@@ -214,6 +201,7 @@ def center_crop(
     resize: Size | None = None,
     antialias: bool = True,
     *,
+    interpolation: Interpolation = "bilinear",
     truncated: bool = False,
     background: Sequence[int] | None = None,
 ) -> Crop:
@@ -225,21 +213,37 @@ def center_crop(
     Args:
         size: The output's side, or its (height, width).
         resize: First give the image this shorter side, or this (height, width).
-        antialias, truncated, background: As in `random_resized_crop`.
+        antialias, interpolation, truncated, background: As in `random_resized_crop`.
     """
     first = None if resize is None else _side_or_shape("resize", resize)
-    return CenterCrop(_shape(size), first, bool(antialias), truncated=bool(truncated), background=colour(background))
+    return CenterCrop(
+        _shape(size),
+        first,
+        bool(antialias),
+        interpolation=interpolation,
+        truncated=bool(truncated),
+        background=colour(background),
+    )
 
 
 def resize(
-    size: Size, antialias: bool = True, *, truncated: bool = False, background: Sequence[int] | None = None
+    size: Size,
+    antialias: bool = True,
+    *,
+    interpolation: Interpolation = "bilinear",
+    truncated: bool = False,
+    background: Sequence[int] | None = None,
 ) -> Crop:
     """Decode a whole image, resized, as a `uint8` RGB tensor (3, height, width).
 
     Args:
         size: The shorter side, which keeps the image's proportions, or an exact (height, width).
-        antialias, truncated, background: As in `random_resized_crop`.
+        antialias, interpolation, truncated, background: As in `random_resized_crop`.
     """
     return Resize(
-        _side_or_shape("size", size), bool(antialias), truncated=bool(truncated), background=colour(background)
+        _side_or_shape("size", size),
+        bool(antialias),
+        interpolation=interpolation,
+        truncated=bool(truncated),
+        background=colour(background),
     )

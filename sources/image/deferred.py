@@ -40,6 +40,7 @@ class Undecoded:
     orientation: int = 1
     antialias: bool = True
     on_cpu: Callable[[], torch.Tensor] | None = None
+    interpolation: str = "bilinear"
 
     def __repr__(self) -> str:
         return "<an image that to_device() will decode>"
@@ -54,7 +55,7 @@ class Undecoded:
 
     def _finish(self, pixels: torch.Tensor | None, device: torch.device) -> torch.Tensor:
         if self.box and pixels is not None:
-            return _crop(_upright(pixels.to(device), self.orientation), self.box, self.antialias)
+            return _crop(_upright(pixels.to(device), self.orientation), self.box, self.antialias, self.interpolation)
         if self.on_cpu is None:
             finished: torch.Tensor = self.data
         else:
@@ -106,13 +107,14 @@ def _upright(pixels: torch.Tensor, orientation: int) -> torch.Tensor:
     return pixels.flip(axes) if axes else pixels
 
 
-def _crop(pixels: torch.Tensor, box: Box, antialias: bool) -> torch.Tensor:
+def _crop(pixels: torch.Tensor, box: Box, antialias: bool, interpolation: str) -> torch.Tensor:
     import torch
     from torch.nn import functional
 
     region = pixels[None, :, box.top : box.top + box.height, box.left : box.left + box.width].float()
     shape = (box.resized_height, box.resized_width)
-    resized = functional.interpolate(region, shape, mode="bilinear", antialias=antialias)[0].round_()
+    mode, antialias = ("nearest-exact", False) if interpolation == "nearest" else (interpolation, antialias)
+    resized = functional.interpolate(region, shape, mode=mode, antialias=antialias)[0].round_().clamp_(0, 255)
     right, below = box.out_left + box.out_width - shape[1], box.out_top + box.out_height - shape[0]
     window = functional.pad(resized, (-box.out_left, right, -box.out_top, below))  # Negative padding cuts.
     return (window.flip(2) if box.flip else window).to(torch.uint8)
@@ -133,7 +135,7 @@ class OnDevice(Decoder):
         if header is None or header[3] == 4 or not header[4]:
             return Undecoded(self.crop.decode(data, seed, limits))
         box, on_cpu = self.crop.box(header[0], header[1], seed), partial(self.crop.decode, data, seed, limits)
-        return Undecoded(data, box, header[2], self.crop.antialias, on_cpu)
+        return Undecoded(data, box, header[2], self.crop.antialias, on_cpu, self.crop.interpolation)
 
 
 def on_device(crop: Crop) -> Decoder:

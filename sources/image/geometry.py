@@ -34,10 +34,6 @@ class Box(NamedTuple):
     out_height: int
 
 
-Plan = tuple[Box, int, int, int, bool]
-"""A box, the upright image's width and height, its EXIF orientation, and whether to antialias."""
-
-
 def fit_shorter_side(width: int, height: int, side: int) -> tuple[int, int]:
     """The (width, height) whose shorter side is `side`. The longer is rounded down, as torchvision's."""
     return (side, side * height // width) if width <= height else (side * width // height, side)

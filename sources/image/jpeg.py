@@ -1,35 +1,28 @@
-"""Decode a JPEG, or only the part of it that a crop needs, with libjpeg-turbo."""
+"""Decode a JPEG with libjpeg-turbo, and tell damage from what may pass."""
 
 from __future__ import annotations
 
+import os
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from shardline.sources.errors import DataError
 from shardline.sources.extras import require
-from shardline.sources.image import _jpeg_cut, _jpeg_header, _resample, pillow
-from shardline.sources.image.geometry import Pixels, Plan
+from shardline.sources.hashing import spread
+from shardline.sources.image import pillow
+from shardline.sources.image.geometry import Pixels
+from shardline.sources.image.native import _jpeg_header, _transform
+from shardline.sources.image.operations import sequence
 from shardline.sources.limits import Limits
 
 Header = tuple[int, int, int, int, bool]
 """Upright width and height, orientation, components, and whether the end marker is there."""
 
-Job = tuple[bytes, Plan, int, tuple[int, int, int, int], tuple[int, int, int, int, int], Pixels]
-"""A JPEG, its plan, how much to shrink it, the region needed, what stands for a declined cut, and the output."""
-
-# From what reduction on libjpeg may decode at 1/2, 1/4 and 1/8. Its filter is not bilinear, so enough must
-# be left for the resize to keep the mean error under 1 of 255.
-_HALF_FROM, _QUARTER_FROM, _EIGHTH_FROM = 5, 12, 40
-# A smaller region has too few shrunk pixels to place its edges.
-_LEAST_SHRUNK_SIDE = 128
-# Cutting out the crop pays only if no more than this share of the image is left. 0 never cuts.
-_MOST_KEPT = 0.75
-# Walk the rows below the crop too, so that what counts as damaged does not depend on the seed.
-_CHECK_BELOW = True
-# A thread's buffers are reused up to this size. Larger images get their own.
+# A thread's buffer is reused up to this size. Larger images get their own.
 _BUFFER_BYTES = 16 << 20
 # libjpeg's warnings that mean lost pixels. It paints over them and goes on, and Pillow says nothing.
 _DAMAGE = ("bad Huffman code", "bad arithmetic code", "instead of RST", "Inconsistent prog")
@@ -43,7 +36,6 @@ class _Workspace(threading.local):
 
     def __init__(self) -> None:
         self.pixels = np.empty(_BUFFER_BYTES, np.uint8).data
-        self.stream = np.empty(_BUFFER_BYTES, np.uint8).data
         self.decode: Callable[..., Pixels] | None = None
 
 
@@ -118,41 +110,23 @@ def decode(data: bytes, header: Header, layout: str, truncated: bool, *, borrow:
     return None if components == 4 else pixels
 
 
-def _shrink(plan: Plan) -> int:
-    """How many times smaller libjpeg should decode: 1, 2, 4 or 8."""
-    box = plan[0]
-    reduction = min(box.width // box.resized_width, box.height // box.resized_height)
-    if reduction < _HALF_FROM or not plan[4] or min(box.width, box.height) < _LEAST_SHRUNK_SIDE:
-        return 1
-    return 8 if reduction >= _EIGHTH_FROM else 4 if reduction >= _QUARTER_FROM else 2
+def decode_shrunk(data: bytes, header: Header, shrink: int, truncated: bool) -> Pixels | None:
+    """The stored pixels as RGB, made `shrink` times smaller, or None as from `decode`. The JPEG must not be CMYK."""
+    width, height = (-(-side // shrink) for side in (header[1::-1] if header[2] >= 5 else header[:2]))
+    try:
+        return _turbo()(data, "RGB", min_height=height, min_width=width)
+    except ValueError as error:
+        _refuse_damage(data, error, truncated)
+        return None
 
 
-def prepare(data: bytes, header: Header, plan: Plan, out: Pixels) -> Job:
-    """All that can be worked out for `decode_resized` before it starts. The JPEG must not be CMYK."""
-    shrink = _shrink(plan)
-    stored = (header[1], header[0]) if header[2] >= 5 else (header[0], header[1])
-    return data, plan, shrink, _resample.footprint(plan, shrink), (0, 0, 0, *stored), out
-
-
-def decode_resized(jobs: Iterable[Job], limits: Limits, truncated: bool) -> None:
-    """Fill each job's `out` with its plan's box.
-
-    Each decode empties the processor's cache, which makes the Python between two of them several times slower,
-    with the GIL held. So this loop does as little as it can.
-    """
-    turbo, cut, resample = _turbo(), _jpeg_cut.cut, _resample.resample
-    own_stream, own_pixels = _workspace.stream, _workspace.pixels
-    for data, plan, shrink, footprint, whole, out in jobs:
-        needed = 4 * (len(data) + 4096)
-        room = own_stream if needed <= _BUFFER_BYTES else np.empty(needed, np.uint8).data
-        length, left, top, width, height = cut(data, footprint, shrink, _MOST_KEPT, _CHECK_BELOW, room) or whole
-        if shrink > 1:
-            width, height = -(-width // shrink), -(-height // shrink)
-        buffer = own_pixels if width * height * 3 <= _BUFFER_BYTES else None
-        try:
-            pixels = turbo(room[:length] if length else data, "RGB", False, False, height, width, 1, buffer)
-        except ValueError as error:
-            _refuse_damage(data, error, truncated)
-            resample(plan, 1, pillow.rgb(pillow.load(data, limits)[0]), 0, 0, out)
-        else:
-            resample(plan, shrink, pixels, left, top, out)
+@cache
+def decodes_natively() -> bool:
+    """Whether the C code can call Pillow's libjpeg-turbo, and gets simplejpeg's pixels from it."""
+    core, simplejpeg = require("PIL.Image", "image").core, require("simplejpeg", "image")
+    if not _transform.find_libjpeg(os.fsencode(getattr(core, "__file__", "?"))):
+        return False
+    noise = spread(0, np.arange(24 * 40 * 3)).astype(np.uint8).reshape(24, 40, 3)
+    data, out = simplejpeg.encode_jpeg(noise, colorsubsampling="420"), np.zeros_like(noise)
+    undone, _ = _transform.run(((sequence().program(), 0, out[None], None),), (data,), bytes(8), noise.size, True)
+    return not undone and np.array_equal(out, _turbo()(data, "RGB"))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.codecs.arrays import Npy
 from shardline.sources.errors import DataError, LimitError
 from shardline.sources.extras import require
 from shardline.sources.image import formats, orientation, png
@@ -82,8 +83,24 @@ def _has_too_much_metadata(error: ValueError) -> bool:
     return "MAX_TEXT_" in str(error) or "Data Too Large" in str(error)  # The words depend on its version.
 
 
+def _stored_array(data: bytes, limits: Limits) -> Image:
+    """The image in an npy file. Its channels come last, unless only the first axis can be them."""
+    array = Npy().decode(data, 0, limits)
+    if array.ndim == 3 and array.shape[2] > 4 and array.shape[0] in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype != np.uint8 or not array.size or array.ndim not in (2, 3) or array.shape[2:] > (4,):
+        raise DataError(
+            f"This npy file holds {array.dtype} of shape {array.shape}. An image is uint8 of shape (height, width) or "
+            "(height, width, channels). Leave the decoder out to get the array as it is."
+        )
+    image: Image = require("PIL.Image", "image").fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    return image
+
+
 def open_header(data: bytes, limits: Limits) -> tuple[Image, int]:
     """The image, not yet decoded, and the orientation that is left to apply once it is."""
+    if data[:6] == b"\x93NUMPY":
+        return _stored_array(data, limits), 1
     if data[:4] in _ICON_STARTS:  # An icon may hold a PNG of any size, which Pillow decodes even to open it.
         for width, height in png.sizes_within(data):
             check_size(width, height, limits)

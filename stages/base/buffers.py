@@ -6,12 +6,14 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.codecs.stacks import Form, Room, Row, Stack
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
 from shardline.stages.base.items import Items
@@ -29,20 +31,30 @@ class BufferPool:
     def __init__(self) -> None:
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE)
 
-    def take(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    def take(self, shape: tuple[int, ...], dtype: type = np.uint8) -> NDArray[Any]:
         """An uninitialised array."""
-        size = math.prod(shape)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _WORTH_KEEPING:
-            return np.empty(shape, np.uint8)
-        try:
-            while not size <= len(owner := self._idle.pop()) < 2 * size:
-                pass
-        except IndexError:
-            owner = np.empty(size, np.uint8)
+            return np.empty(shape, dtype)
+        owner = self._reused(size)
         # Behind a memoryview, NumPy makes every later view refer to `lease` and not to `owner`.
         lease = np.frombuffer(owner.data, np.uint8, size)
         weakref.finalize(lease, _give_back, weakref.ref(self._idle), owner).atexit = False
-        return lease.reshape(shape)
+        return lease.view(dtype).reshape(shape)
+
+    def _reused(self, size: int) -> NDArray[np.uint8]:
+        """An idle buffer that fits, or a new one. Those that do not fit stay, for a batch's other views."""
+        with suppress(IndexError):
+            for _ in range(len(self._idle)):
+                if size <= len(owner := self._idle.pop()) < 2 * size:
+                    return owner
+                self._idle.appendleft(owner)
+        return np.empty(size, np.uint8)
+
+    def expect(self, stacks: int) -> None:
+        """Keep enough idle buffers for batches that have so many."""
+        if stacks + _MOST_IDLE - 1 > (self._idle.maxlen or 0):
+            self._idle = deque(maxlen=stacks + _MOST_IDLE - 1)
 
     def clear(self) -> None:
         """Free the idle buffers. Those that are out are freed when they are dropped."""
@@ -55,56 +67,69 @@ def _give_back(idle: weakref.ref[deque[NDArray[np.uint8]]], owner: NDArray[np.ui
 
 
 class BatchBuffers:
-    """The image buffers of one batch of `count` samples, which several threads fill.
+    """The stacks of one batch of `count` samples, which several threads fill.
 
     Attributes:
+        unfinished: Whether normalising is left to a `to_device` that follows.
         vacant: The rows whose own sample was lost, so that its replacement may be copied there.
     """
 
-    def __init__(self, pool: BufferPool, count: int) -> None:
-        self._pool, self._count = pool, count
-        self._arrays: dict[tuple[str, tuple[int, ...]], NDArray[np.uint8]] = {}
+    def __init__(self, pool: BufferPool, count: int, unfinished: bool = False) -> None:
+        self._pool, self._count, self.unfinished = pool, count, unfinished
+        self.stacks: dict[Hashable, Stack] = {}
         self._lock = threading.Lock()
         self.vacant: Sequence[int] = ()
 
-    def part(self, field: str, shape: tuple[int, ...], start: int, count: int) -> NDArray[np.uint8]:
-        """Where `count` samples' images go."""
+    def stack(self, name: Hashable, form: Form) -> Stack:
+        """Where the images with this name and form go."""
         with self._lock:
-            if (field, shape) not in self._arrays:
-                self._arrays[field, shape] = self._pool.take((self._count, *shape))
-            return self._arrays[field, shape][start : start + count]
+            if (name, form) not in self.stacks:
+                self.stacks[name, form] = Stack.empty(self._count, form, self.unfinished, self._pool.take)
+                self._pool.expect(len(self.stacks))
+            return self.stacks[name, form]
 
-    def holding(self, images: Sequence[Any]) -> NDArray[np.uint8] | None:
-        """The (N, H, W, C) array, if these (C, H, W) tensors are exactly its images, in order."""
-        for array in self._arrays.values():
-            if array.ndim == 4 and len(array) == len(images):
-                (_, height, width, channels), (size, row, pixel, _) = array.shape, array.strides
-                layout, start = ((channels, height, width), (1, row, pixel)), array.ctypes.data
-                if all(
-                    (image.data_ptr() == start + number * size and (image.shape, image.stride()) == layout)
-                    or (number in self.vacant and image.shape == layout[0] and image.dtype == images[0].dtype)
-                    for number, image in enumerate(images)
-                ):
-                    for number in self.vacant:
-                        array[number] = images[number].permute(1, 2, 0).numpy()
-                    return array
-        return None
+    def whole(self, rows: Sequence[Row]) -> Stack | None:
+        """The stack, if these are exactly its images, in order, once the vacant rows are filled."""
+        stack = rows[0].stack
+        strays = [(number, row) for number, row in enumerate(rows) if row.number != number or row.stack is not stack]
+        if len(rows) != self._count or any(row.stack is not stack or n not in self.vacant for n, row in strays):
+            return None
+        for number, row in strays:
+            stack.array[number] = stack.array[row.number]
+            stack.patches[number] = stack.patches.get(row.number, [])
+        return stack
+
+
+class _RoomInBatch(Room):
+    def __init__(self, buffers: BatchBuffers, name: Hashable, start: int) -> None:
+        self._buffers, self._name, self._start = buffers, name, start
+
+    def stack(self, count: int, form: Form, view: int) -> tuple[Stack, int]:
+        return self._buffers.stack((self._name, view), form), self._start
+
+    def values(self, stack: Stack, rows: range) -> list[Row]:
+        return [Row(stack, number) for number in rows]
 
 
 class Work(NamedTuple):
-    """What `apply_all` gets beside the values. Members of a batch begin at `start` of its `buffers`."""
+    """What `apply_all` gets beside the values.
+
+    It has `buffers` if the values are members of a batch, from its row `start` on, and nothing but the default collate
+    will look at their images. `call` then tells this use of a stage from others on the same batch.
+    """
 
     seeds: Seeds
     labels: Any
     limits: Limits
     buffers: BatchBuffers | None = None
     start: int = 0
+    call: Hashable = 0
 
-    def allocate(self, name: str, count: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """Memory for `count` images of the field `name`: in their batch, if all the values have one."""
+    def room(self, name: str, count: int) -> Room:
+        """For `count` images of the field `name`: in their batch, if all the values have one."""
         if self.buffers is None or count != len(self.seeds):
-            return np.empty((count, *shape), np.uint8)
-        return self.buffers.part(name, shape, self.start, count)
+            return Room()
+        return _RoomInBatch(self.buffers, (self.call, name), self.start)
 
 
 class Group(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers, spread
 from shardline.stages.base.arguments import OnError, brief, check_on_error
@@ -128,6 +129,15 @@ class SampleStage(Fallible):
     def holds_gil(self) -> bool:
         """Whether a built-in stage does so much in Python that processes serve it better than threads."""
         return False
+
+    @property
+    def reads_images(self) -> bool:
+        """False for a built-in stage that only passes decoded images on, so that they may stay rows of their batch."""
+        return True
+
+    def chosen_decoders(self) -> Mapping[str, Decoder]:
+        """The built-in decoders that it was given, by their fields."""
+        return {}
 
     def apply(self, value: Any) -> Any:
         """The item that `value` becomes."""

@@ -55,6 +55,13 @@ class Augmenting(SampleStage):
     def holds_gil(self) -> bool:
         return any(stage.holds_gil for stage in self._stages)
 
+    @property
+    def reads_images(self) -> bool:
+        return any(stage.reads_images for stage in self._stages)  # A checksum can be taken of a row.
+
+    def chosen_decoders(self) -> Mapping[str, Decoder]:
+        return {name: decoder for stage in self._stages for name, decoder in stage.chosen_decoders().items()}
+
     def augment(self, values: list[Any], tags: list[Tag], work: Work) -> list[Any]:
         """The values after the augmentation."""
         seeds = widened(tags)
@@ -64,7 +71,7 @@ class Augmenting(SampleStage):
                 current_scope().reseed(int(own[0]))
                 values = [stage.apply(values[0])]
             else:
-                values = stage.apply_all(values, work._replace(seeds=own))
+                values = stage.apply_all(values, work._replace(seeds=own, call=(work.call, index)))
         return values
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +59,7 @@ class Pair(Reordering):
 
 @dataclass(frozen=True)
 class Mixup:
-    """Mixup and CutMix, for the `mix=` of `record` and `replay`. A pair draws one weight, from Beta(a, a).
+    """Mixup and CutMix, for `mix=` in `to_device`, `record` and `replay`. A pair draws one weight, from Beta(a, a).
 
     Args:
         mixup: The a of blending two images. 0 turns it off.
@@ -88,24 +88,51 @@ class Mixup:
             raise UsageError("mixup and cutmix are both 0. To mix nothing, leave mix= out.")
 
 
-def _mixed(mix: Mixup, own: NDArray[Any], other: NDArray[Any], seed: int) -> tuple[NDArray[Any], float]:
-    """A new image, and the weight of `own` in it."""
+class Mixing(NamedTuple):
+    """What a pair drew: the weight of each image in its own result, and for CutMix the box that they swap."""
+
+    weight: float
+    box: tuple[slice, slice] | None = None
+
+
+def draw_mixing(mix: Mixup, height: int, width: int, seed: int) -> Mixing:
+    """That of one pair of images."""
     generator = np.random.Generator(np.random.PCG64(seed))
     chance, choice, down, across = generator.random(4).tolist()
     if chance >= mix.probability:
-        return own.copy("K"), 1.0
+        return Mixing(1.0, (slice(0, 0), slice(0, 0)))
     if mix.mixup and not (mix.cutmix and choice < mix.switch):
-        weight = float(generator.beta(mix.mixup, mix.mixup))
-        blend = own * np.float32(weight) + other * np.float32(1 - weight)
-        return (blend if own.dtype.kind == "f" else np.rint(blend)).astype(own.dtype, copy=False), weight
+        return Mixing(float(generator.beta(mix.mixup, mix.mixup)))
     half = math.sqrt(1 - generator.beta(mix.cutmix, mix.cutmix)) / 2
     rows, columns = (
         slice(round(max(centre - half, 0) * side), round(min(centre + half, 1) * side))
-        for centre, side in zip((down, across), own.shape[-2:])
+        for centre, side in zip((down, across), (height, width))
     )
+    return Mixing(1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width), (rows, columns))
+
+
+def _mixed(mix: Mixup, own: NDArray[Any], other: NDArray[Any], seed: int) -> tuple[NDArray[Any], float]:
+    """A new image, and the weight of `own` in it."""
+    weight, box = draw_mixing(mix, own.shape[-2], own.shape[-1], seed)
+    if box is None:
+        blend = own * np.float32(weight) + other * np.float32(1 - weight)
+        return (blend if own.dtype.kind == "f" else np.rint(blend)).astype(own.dtype, copy=False), weight
     cut = own.copy("K")
-    cut[..., rows, columns] = box = other[..., rows, columns]
-    return cut, 1 - box.size / own.size
+    cut[..., box[0], box[1]] = other[..., box[0], box[1]]
+    return cut, weight
+
+
+def image_field(mix: Mixup, fields: Mapping[Any, Any], axes: int = 2) -> Any:
+    """The field to mix, which has at least so many axes, after a check of those that the settings name."""
+    if mix.label is not None and mix.label not in fields:
+        raise UsageError(f"Mixup has label={mix.label!r}, but the sample has only {list(fields)}.")
+    images = [name for name, value in fields.items() if getattr(value, "ndim", 0) >= axes]
+    if mix.image in images or (mix.image is None and len(images) == 1):
+        return images[0] if mix.image is None else mix.image
+    raise UsageError(
+        f"Mixup needs one image as a tensor or an array, and the sample's are {images}. Decode it before it is "
+        "mixed (for distillation, within the augmentation) or, of several, name one with image=."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,7 +151,7 @@ class MixPairs(SampleStage):
         import torch
 
         fields: Any = dict(own) if isinstance(own, Mapping) else list(own)
-        name = self._image(own if isinstance(own, Mapping) else dict(enumerate(own)))
+        name = image_field(self.mix, own if isinstance(own, Mapping) else dict(enumerate(own)))
         first, second = np.asarray(own[name]), np.asarray(other[name])
         if first.shape != second.shape:
             raise UsageError(
@@ -140,15 +167,3 @@ class MixPairs(SampleStage):
         elif tag.checks[2] and checksum(image, tag.seed) != tag.checks[2]:
             raise self.augmented.changed(tag)
         return fields if isinstance(own, Mapping) else tuple(fields)
-
-    def _image(self, fields: Mapping[Any, Any]) -> Any:
-        """The image's field, after a check of those that the settings name."""
-        if self.mix.label is not None and self.mix.label not in fields:
-            raise UsageError(f"Mixup has label={self.mix.label!r}, but the sample has only {list(fields)}.")
-        images = [name for name, value in fields.items() if getattr(value, "ndim", 0) >= 2]
-        if self.mix.image in images or (self.mix.image is None and len(images) == 1):
-            return images[0] if self.mix.image is None else self.mix.image
-        raise UsageError(
-            f"Mixup needs one image as a tensor or an array, and the sample's are {images}. Decode it within the "
-            "augmentation or, of several, name one with image=."
-        )

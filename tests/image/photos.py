@@ -44,9 +44,9 @@ def opened(data, mode="RGB"):
     return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert(mode)
 
 
-def rendered(image, box):
+def rendered(image, box, interpolation="bilinear"):
     image = image.crop((box.left, box.top, box.left + box.width, box.top + box.height))
-    image = image.resize((box.resized_width, box.resized_height), Image.Resampling.BILINEAR)
+    image = image.resize((box.resized_width, box.resized_height), Image.Resampling[interpolation.upper()])
     image = image.crop((box.out_left, box.out_top, box.out_left + box.out_width, box.out_top + box.out_height))
     return ImageOps.mirror(image) if box.flip else image
 

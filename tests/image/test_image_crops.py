@@ -16,10 +16,14 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from shardline.sources import image
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import LimitError, UsageError
 from shardline.sources.hashing import spread, uniform
-from shardline.sources.image import _resample, jpeg
+from shardline.sources.image import crops, operations, rendering
 from shardline.sources.image.geometry import Box, upright
+from shardline.sources.image.native import _transform
+from shardline.sources.image.operations import Filter, Operation
+from shardline.sources.image.options import ImageDecoder
 from shardline.sources.limits import Limits
 
 
@@ -80,18 +84,19 @@ def test_the_mean_error_against_pillow_is_under_one_at_every_scale(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"orientation": 7, "subsampling": 1}, {"progressive": True}])
-def test_a_big_photo_is_shrunk_by_libjpeg_within_the_error_budget(options):
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_big_photo_is_shrunk_by_libjpeg_within_the_error_budget(options, interpolation):
     big = Image.new("RGB", (2401, 1603))
     for number in range(25):
         big.paste(photo(list(FILES)[number % 4]), (number % 5 * 450, number // 5 * 300))
     data, shrinks = saved(big, quality=90, **options), set()
     whole = opened(data)
     for side in (24, 64, 224):
-        crop = image.random_resized_crop(side)
+        crop = image.random_resized_crop(side, interpolation=interpolation)
         for seed in range(4):
             box = crop.box(*whole.size, seed)
-            shrinks.add(jpeg._shrink((box, *whole.size, 1, True)))
-            assert difference(crop(data, seed), rendered(whole, box)).mean() < 1
+            shrinks.add(rendering._draw([crops._view_of(crop)], *whole.size, seed)[0])
+            assert difference(crop(data, seed), rendered(whole, box, interpolation)).mean() < 1
     assert shrinks >= {2, 4, 8}
 
 
@@ -121,37 +126,61 @@ def test_without_antialiasing_it_is_plain_bilinear():
 def random_box(rng, width, height):
     (left, right), (top, bottom) = (sorted(rng.sample(range(side + 1), 2)) for side in (width, height))
     resized = [rng.choice((1, 3, rng.randint(1, 90))) for _ in "xy"]
-    window = [rng.randint(-5, side) for side in resized] + [rng.randint(1, 70) for _ in "xy"]
-    return Box(left, top, right - left, bottom - top, rng.random() < 0.5, *resized, *window)
+    (x, beyond), (y, below) = (sorted(rng.sample(range(side + 1), 2)) for side in resized)
+    return Box(left, top, right - left, bottom - top, rng.random() < 0.5, *resized, x, y, beyond - x, below - y)
 
 
-def test_any_box_in_any_orientation_matches_pillow_and_is_the_same_on_every_cpu():
+def cutting(left, top, width, height, whole):
+    """A crop at a given place: the middle of an image that was padded to put it there."""
+    right, below = whole[0] - left - width, whole[1] - top - height
+    sides = max(right - left, 0), max(below - top, 0), max(left - right, 0), max(top - below, 0)
+    return operations.sequence(operations.pad(*sides, operations.Border()), operations.window((height, width), None))
+
+
+@pytest.mark.parametrize(("interpolation", "most"), [("nearest", 0), ("bilinear", 2), ("bicubic", 3)])
+def test_any_box_in_any_orientation_matches_pillow(interpolation, most):
     rng = random.Random(0)
-    for seed in range(600):
-        stored = np.random.default_rng(seed).integers(0, 256, (rng.randint(1, 99), rng.randint(1, 99), 3), np.uint8)
+    for seed in range(400):
+        # Mid greys: Pillow's passes come in the other order, and each clips what overshoots.
+        stored = np.random.default_rng(seed).integers(50, 200, (rng.randint(1, 99), rng.randint(1, 99), 3), np.uint8)
         orientation = rng.randint(1, 8)
         whole = Image.fromarray(upright(stored, orientation))
         box = random_box(rng, *whole.size)
-        best, portable = np.full((2, box.out_height, box.out_width, 3), 7, np.uint8)
-        _resample.resample((box, *whole.size, orientation, True), 1, stored, 0, 0, best)
-        _resample.resample((box, *whole.size, orientation, True), 1, stored, 0, 0, portable, True)
-        assert np.array_equal(best, portable)
-        assert np.abs(best.astype(int) - np.asarray(rendered(whole, box))).max() <= 2
+        first = cutting(*box[:4], whole.size)
+        if seed % 2:  # Only so is the resize done on the stored pixels, in their orientation.
+            first, box = operations.sequence(), box._replace(left=0, top=0, width=whole.width, height=whole.height)
+        resize = operations.resize((box.resized_height, box.resized_width), Filter.named(interpolation))
+        steps = [first, resize, cutting(*box[7:], box[5:7]), *[Operation("flip_x")] * box.flip]
+        view, source = (
+            rendering.View.of(operations.sequence(*steps)),
+            rendering.Decoded(stored, *whole.size, orientation),
+        )
+        (ours,) = rendering.render_one(ImageDecoder(), [view], source, 0, Limits())
+        assert difference(ours, rendered(whole, box, interpolation)).max() <= most, seed
 
 
-def test_the_resampler_refuses_to_leave_its_buffers():
-    box = Box(0, 0, 10, 10, False, 4, 4, 0, 0, 4, 4)
-    pixels, out = np.zeros((10, 10, 3), np.uint8), np.zeros((4, 4, 3), np.uint8)
-    for wrong, source, left, target, message in [
-        (box._replace(left=1), pixels, 0, out, "does not fit"),
-        (box._replace(resized_width=0), pixels, 0, out, "does not fit"),
-        (box, pixels[:9], 0, out, "do not cover"),
-        (box, pixels, 1, out, "do not cover"),
-        (box, pixels[0], 0, out, "shape"),
-        (box, pixels, 0, out[:3], "size"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            _resample.resample((wrong, 10, 10, 1, True), 1, source, left, 0, target)
+def test_the_c_code_refuses_to_leave_its_buffers():
+    program = operations.resize((4, 4), Filter.LINEAR).program()
+    pixels, out = np.zeros((10, 10, 3), np.uint8), np.zeros((1, 4, 4, 3), np.uint8)
+
+    def undone(source=pixels, target=out, seeds=bytes(8), program=program):
+        return _transform.run(((program, 0, target, None),), ((source, 10, 10, 1, 1),), seeds, 1000, False)[0]
+
+    assert not undone() and undone(source=pixels[:9]) and undone(target=np.zeros((1, 3, 4, 3), np.uint8))
+    for wrong in [{"source": pixels[0]}, {"target": out[0]}, {"seeds": b""}, {"program": program[:-8]}]:
+        with pytest.raises(ValueError):
+            undone(**wrong)
+
+
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("size", [(50, 70), (500, 700)])
+def test_bicubic_is_torchs_with_and_without_antialiasing(size, antialias):
+    data = saved(photo("china"))
+    expected = torch.nn.functional.interpolate(
+        image.tensor()(data)[None].float(), size, mode="bicubic", antialias=antialias
+    )
+    ours = image.resize(size, antialias, interpolation="bicubic")(data)
+    assert (ours - expected[0].clamp(0, 255)).abs().mean() < 0.5
 
 
 @pytest.mark.parametrize(
@@ -159,17 +188,17 @@ def test_the_resampler_refuses_to_leave_its_buffers():
 )
 def test_a_chunk_is_decoded_in_place_to_the_same_values(crop):
     fields = [saved(photo(name, (90, 70)), kind) for name in FILES for kind in ("JPEG", "PNG")]
-    seeds, room = spread(0, np.arange(len(fields))), np.full((len(fields), *crop.size, 3), 7, np.uint8)
-    values = crop.decode_all(fields, seeds, Limits(), lambda shape: room if shape == room.shape[1:] else None)
-    for value, out, data, seed in zip(values, room, fields, seeds.tolist(), strict=True):
-        assert value.data_ptr() == out.ctypes.data
+    seeds = spread(0, np.arange(len(fields)))
+    values = crop.decode_all(fields, seeds, Limits(), Room())
+    for row, (value, data, seed) in enumerate(zip(values, fields, seeds.tolist(), strict=True)):
+        assert value.data_ptr() == values[0].data_ptr() + row * value.numel()
         assert value.stride() == crop(data, seed).stride() == (1, crop.size[1] * 3, 3)
         assert torch.equal(value, crop(data, seed))
 
 
 def test_a_shorter_side_needs_no_room_in_the_batch():
     fields = [saved(photo("coffee", size)) for size in [(60, 40), (40, 80)]]
-    values = image.resize(20).decode_all(fields, spread(0, np.arange(2)), Limits(), None)
+    values = image.resize(20).decode_all(fields, spread(0, np.arange(2)), Limits(), Room())
     assert [value.shape for value in values] == [(3, 20, 30), (3, 40, 20)]
 
 

@@ -12,7 +12,8 @@ from PIL import Image
 
 from shardline.sources import image
 from shardline.sources.errors import DataError
-from shardline.sources.image import _jpeg_cut, jpeg
+from shardline.sources.image import jpeg, rendering
+from shardline.sources.image.native import _transform
 
 SIZE = (203, 157)
 
@@ -44,9 +45,9 @@ KINDS = {
 }
 
 
-def cut(data, region, shrink=1, check_below=True):
+def cut(data, region, shrink=1):
     room = np.empty(4 * (len(data) + 4096), np.uint8).data
-    result = _jpeg_cut.cut(data, region, shrink, 1.0, check_below, room)
+    result = _transform.cut(data, region, shrink, room)
     return result and (bytes(room[: result[0]]), *result[1:])
 
 
@@ -77,7 +78,7 @@ def test_a_cut_has_the_pixels_of_the_whole(kind, shrink):
     height, width, _ = whole.shape
     corners = [(0, 0, 1, 1), (width - 1, height - 1, width, height), (0, 0, width, height)]
     for region in corners + [random_region(rng, whole) for _ in range(40)]:
-        result = cut(data, tuple(side * shrink for side in region), shrink, rng.random() < 0.5)
+        result = cut(data, tuple(side * shrink for side in region), shrink)
         assert result is not None
         assert same_pixels(whole, result, region, shrink), region
 
@@ -95,10 +96,20 @@ def test_decoders_give_the_same_pixels_with_and_without_cutting(orientation, mon
     crops = [image.random_resized_crop(side, flip=True) for side in (16, 40, 224)]
     crops += [image.center_crop(64, resize=100), image.center_crop((100, 700))]
     results = []
-    for share in (1.0, 0.0):
-        monkeypatch.setattr(jpeg, "_MOST_KEPT", share)
+    for natively in (True, False):  # Without Pillow's libjpeg, simplejpeg decodes the whole.
+        monkeypatch.setattr(jpeg, "decodes_natively", lambda natively=natively: natively)
         results.append([crop(data, seed) for crop in crops for seed in range(3)])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_ordinary_jpeg_never_comes_back_to_python(kind, monkeypatch):
+    data, crop = KINDS[kind](), image.random_resized_crop(20)
+    with monkeypatch.context() as patch:
+        patch.setattr(jpeg, "decodes_natively", lambda: False)
+        expected = [crop(data, seed) for seed in range(5)]
+    monkeypatch.delattr(rendering, "_decoded")
+    assert all(torch.equal(crop(data, seed), expected[seed]) for seed in range(5))
 
 
 def test_unusual_input_is_declined():
@@ -109,7 +120,7 @@ def test_unusual_input_is_declined():
     assert cut(data[: len(data) // 2] + b"\xff\xd9", region) is None
     assert cut(data, (-1, 0, 5, 5)) is None
     assert cut(data, (500, 0, 505, 5)) is None
-    assert _jpeg_cut.cut(data, region, 1, 1.0, True, memoryview(bytearray(len(data)))) is None
+    assert _transform.cut(data, region, 1, memoryview(bytearray(len(data)))) is None
 
 
 def mutated(data, rng):

@@ -29,11 +29,21 @@ def folder(tmp_path_factory):
     return folder
 
 
-def released(folder, some):
+def in_the_release(*script):
     if not RELEASED.is_dir():
         pytest.skip("`make test` builds the release from git, if this clone has its commit")
-    command = [sys.executable, recipes.__file__, folder, str(some.start), str(some.stop)]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(RELEASED)}))
+    return subprocess.check_output([sys.executable, *script], env=os.environ | {"PYTHONPATH": str(RELEASED)})
+
+
+def released(folder, some):
+    return json.loads(in_the_release(recipes.__file__, folder, str(some.start), str(some.stop)))
+
+
+@pytest.mark.slow
+def test_the_image_decoders_keep_their_bytes():
+    theirs = in_the_release(HERE / "decoded.py").splitlines()
+    assert subprocess.check_output([sys.executable, HERE / "decoded.py"]).splitlines() == theirs
+    assert len(theirs) == 2400
 
 
 def comparable(state):

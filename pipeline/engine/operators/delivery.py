@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -96,36 +97,49 @@ def _after(now: Mark, latest: Mark, taken: int) -> Position:
 
 
 class OnDevice(Operator):
-    """Starts each batch's move as far ahead as the device's mover asks."""
+    """Starts each batch's move as far ahead as the device's mover asks.
+
+    Under `parallel`, images that stay on the CPU are finished on a thread, one batch ahead.
+    """
 
     def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
         super().__init__(node, reader, upstream(reader))
 
     def chunks(self, at: Position) -> Chunks:
-        mover, error, ended = mover_for(self.node.stage), None, False
+        stage, before = self.node.stage, list(self.node.walk())
+        steps = [step for node in before for step in (*node.member_steps, *node.steps)]
+        floats = any(decoder.gives_floats for step in steps for decoder in step.work.chosen_decoders().values())
+        has_work = stage.normalize or stage.dtype or stage.mix or any(node.leaves_unfinished for node in before)
+        aside = bool(stage.is_cpu and has_work and self.reader.plan.workers and not self.node.promises.live_source)
+        mover, error, ended = mover_for(stage, floats), None, False
         coming: deque[tuple[Chunk, Callable[[], Any]]] = deque()
-        with self.upstream.open(at) as stream:
+        with self.upstream.open(at) as stream, ThreadPoolExecutor(1, "shardline-finish") as thread:
             while True:
-                while not ended and len(coming) <= mover.ahead:
+                while not ended and len(coming) <= max(mover.ahead, aside):
                     chunk, error = stream.gather(1)
                     if chunk:
-                        coming.append(
-                            (chunk._replace(items=chunk.items.holding([None])), self._send(mover, chunk.items))
-                        )
+                        send = partial(self._send, mover, chunk.items)
+                        arrival = partial(_arrival, thread.submit(send)) if aside else send()
+                        coming.append((chunk._replace(items=chunk.items.holding([None])), arrival))
+                        del send, arrival
                     ended = not chunk
                     del chunk
                 if not coming:
                     break
-                (items, after, _), arrival = coming.popleft()
-                yield Chunk(items.holding([arrival()]), after)
+                items, after, _ = coming[0][0]
+                yield Chunk(items.holding([coming.popleft()[1]()]), after)
         if error is not None:
             raise error
 
     def _send(self, mover: Any, items: Items) -> Callable[[], Any]:
         began = time.perf_counter()
         try:
-            arrival: Callable[[], Any] = mover.send(as_list(items.values)[0])
+            arrival: Callable[[], Any] = mover.send(as_list(items.values)[0], int(items.seeds[0]))
         except DataError as error:
             raise Fault(0, items.labels[0], error).explain(self.node.stage, skippable=False) from error
         self.reader.runtime.meters[self.node.number].add(1, time.perf_counter() - began)
         return arrival
+
+
+def _arrival(sent: Future[Callable[[], Any]]) -> Any:
+    return sent.result()()

@@ -101,7 +101,9 @@ class Samples(Operator):
             for s in steps
         ]
         members, room = len(node.member_steps), max(int(TASK_BYTES * place.share), 1 << 20)
-        program = Program(calls[members:], calls[:members], place.limits, (reader.number, reader.readers), room)
+        member_calls = [call._replace(in_batch=n >= node.first_in_batch) for n, call in enumerate(calls[:members])]
+        who = (reader.number, reader.readers)
+        program = Program(calls[members:], member_calls, place.limits, who, room, node.leaves_unfinished)
         executor, running = reader.runtime.executors.get(node, reader.plan), deque[_Running]()
         meter, seconds = reader.runtime.meters[node.number], max(step.work.task_seconds for step in steps)
         # A live source must not be asked for items before they are wanted.

@@ -61,6 +61,10 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
             index
         )
         yield _shown(indent, step.work) + role, level, pool + how
+        for field, decoder in step.work.chosen_decoders().items():
+            yield from ((f"{indent}  {field}: {name}", "", how) for name, how in decoder.details())
+    if node.leaves_unfinished:
+        yield f"{indent}(images are normalised by to_device, after the copy)", "", ""
     if node.kind == "close":
         yield f"{indent}(bad samples are left out)", "", ""
     elif node.kind == "fill":

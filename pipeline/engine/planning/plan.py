@@ -12,6 +12,8 @@ from shardline.sources.hashing import digest
 from shardline.sources.limits import Limits
 from shardline.stages.base.arguments import OnError
 from shardline.stages.base.stage import PipelineStage, SampleStage, is_part
+from shardline.stages.batch import Batch, Collate
+from shardline.stages.device import ToDevice
 from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.mixtures import Mix
 from shardline.stages.parallel import Parallel
@@ -37,6 +39,7 @@ class Placement(NamedTuple):
         was: The shape that its pipeline is to be planned in, if that is not simply the present one.
         cycled: Whether its items come round for ever.
         has_copies: Whether its source repeats samples on neighbouring lanes.
+        device: The `to_device` that gets this stage's items with nothing having looked into them.
     """
 
     seed: int
@@ -54,6 +57,7 @@ class Placement(NamedTuple):
     was: Any = None
     cycled: bool = False
     has_copies: bool = False
+    device: ToDevice | None = None
 
 
 class Step(NamedTuple):
@@ -129,6 +133,23 @@ class Node:
         plain = ("absent", "mix", "interleave", "concat", "lanes", "shuffle", "cycles", "samples", "slice", "epoch")
         inner = all(node.keeps_absent_places for node in self.inputs if node.has_absent)
         return self.has_absent and self.kind in plain and self.keeps_count and inner
+
+    @cached_property
+    def first_in_batch(self) -> int:
+        """From which of the member steps on nothing but the default collate looks at the images."""
+        owner = self.steps[0].work.owner if self.steps and isinstance(self.steps[0].work, Collate) else None
+        if type(owner) is not Batch or owner.collate is not None:
+            return len(self.member_steps)
+        return max((n + 1 for n, step in enumerate(self.member_steps) if step.work.reads_images), default=0)
+
+    @cached_property
+    def leaves_unfinished(self) -> bool:
+        """Whether its batches' images go on as bytes, a quarter of the size, for `to_device` to normalise."""
+        device, steps = self.placement.device, self.member_steps[self.first_in_batch :]
+        if device is None or len(self.steps) != 1 or any(isinstance(step.work, Augmenting) for step in steps):
+            return False
+        gives_floats = any(decoder.gives_floats for step in steps for decoder in step.work.chosen_decoders().values())
+        return gives_floats and (self.pool == "processes" or not device.is_cpu)
 
     def walk(self) -> Iterator[Node]:
         """Every node that leads to this one, and then itself."""

@@ -71,6 +71,10 @@ _KINDS = {
 
 
 _PASSING_HOLES = ("shuffle", "batch", "mix", "interleave", "concat", "cycles", "slice", "epoch")
+# The stages that hand a batch on without looking into it.
+_PASSING_BATCHES = (
+    stages.Parallel, stages.Slice, stages.Repeat, stages.WithEpoch, stages.WithLength, stages.EndTogether, ExpectRanks
+)  # fmt: skip
 
 
 class Listing(NamedTuple):
@@ -209,6 +213,8 @@ class _Planner:
 
     def _before(self, stage: PipelineStage, place: Placement) -> Placement:
         """What a stage decides for those before it."""
+        if isinstance(stage, stages.ToDevice) or not isinstance(stage, _PASSING_BATCHES):
+            place = place._replace(device=stage if isinstance(stage, stages.ToDevice) else None)
         match stage:
             case stages.Parallel() if stage.workers != 0:
                 self.workers = stage.workers or self._cores
@@ -253,6 +259,7 @@ class _Planner:
                 shuffled=place.shuffled or stage.shuffled,
                 address=f"{place.address}{known[name].slot if name in known else 'new'}.",
                 was=known[name].shape if name in known else None,
+                device=place.device if stage.tag is None and not (mix and mix.by) else None,
                 cycled=place.cycled or bool(mix and mix.until == "never"),
             )
             branches[name] = self.plan(pipeline, inner)

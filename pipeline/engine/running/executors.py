@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ from shardline.stages.parallel import Parallel
 from shardline.workers.launch import Workers
 from shardline.workers.wire import Portable, pack
 
+_MOST_COPIED = 64 << 20  # The caller makes no copy of stages that hold more bytes.
+
 Job = Callable[[int], None]
 """Work for a pool's thread, which passes its own number."""
 
@@ -31,6 +34,13 @@ class Task:
 
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
+        self.unclaimed: list[tuple[Program, Items]] = []
+
+    def claim(self) -> list[tuple[Program, Items]]:
+        """Its work, for the first thread that asks. Others get an empty list."""
+        with suppress(IndexError):
+            return [self.unclaimed.pop()]
+        return []
 
 
 class Executor:
@@ -125,7 +135,7 @@ class Threads(_Pool):
             self._slices = 1
             self._jobs.put(lambda _: self._deliver(task, runner.run(program, items)))
             return task
-        (group,), buffers = items.values, runner.buffers(items)
+        (group,), buffers = items.values, runner.buffers(program, items)
         step = min(max(len(group) // (2 * self.size), 4), SLICE)
         starts, lock, slices = range(0, len(group), step), threading.Lock(), dict[int, Outcome]()
         # The encoded samples are to be freed slice by slice, so only the jobs may refer to them.
@@ -145,13 +155,19 @@ class Threads(_Pool):
 
 
 class Processes(_Pool):
-    """Runs each task in a worker process, behind a thread of this one."""
+    """Runs each task in a worker process, behind a thread of this one.
+
+    The workers need seconds to start. Meanwhile the caller does each task that it would wait for, on its own copy of
+    the stages, unless the user has asked for processes or has an `init` for them.
+    """
 
     def __init__(self, parallel: Parallel, plan: Plan) -> None:
         super().__init__(plan.workers, lambda number: None)
         needed = plan.numbers_in("processes")
         stages = [stage if number in needed else None for number, stage in enumerate(plan.stages)]
         self._set_up, self._digest = partial(_set_up, stages, parallel, hang_seconds(plan.stages)), b""
+        self._may_stand_in = parallel.mode == "auto" and parallel.init is None
+        self._stand_in: tuple[Runner, Watchdog] | None = None
         self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
 
     def _pickled(self) -> tuple[list[Any], bytes]:
@@ -170,16 +186,40 @@ class Processes(_Pool):
         pieces, self._digest = self._pickled()
         self._workers.start(self.size, pieces, imports=["torch"])  # Its generator is seeded for user code.
         super().start()
+        if self._may_stand_in and sum(memoryview(piece).nbytes for piece in pieces) <= _MOST_COPIED:
+            with suppress(Exception):  # The workers will say why it cannot be loaded.
+                stages, _, seconds = pickle.loads(b"".join(pieces)).args
+                self._stand_in = Runner(stages, BufferPool(), seeds_globals=True), Watchdog(stages, seconds)
+                self._stand_in[1].start()
+
+    def _stand_down(self) -> None:
+        stand_in, self._stand_in = self._stand_in, None
+        if stand_in:
+            stand_in[1].stop()
+
+    def result(self, task: Task) -> Outcome:
+        if self._workers.started.is_set():
+            self._stand_down()
+        # Seeding the global generators on another thread would disturb the training loop's.
+        if (stand_in := self._stand_in) and threading.current_thread() is threading.main_thread():
+            for request in task.claim():
+                task.outcome = stand_in[0].run(*request)
+        return super().result(task)
 
     def outdated(self) -> bool:
         """Whether the user's functions, or the values that they use, differ from the workers' copy."""
         return self.failure is not None or self._pickled()[1] != self._digest
 
     def submit(self, program: Program, items: Items) -> Task:
-        self._jobs.put(partial(self._call, task := Task(), [(program, items)]))
+        task = Task()
+        task.unclaimed.append((program, items))
+        self._jobs.put(partial(self._call, task))
         return task
 
-    def _call(self, task: Task, request: list[Any], number: int) -> None:
+    def _call(self, task: Task, number: int) -> None:
+        self._workers.started.wait()
+        if not (request := task.claim()):
+            return
         try:
             outcome: Outcome = self._workers.call(number, request)
         except UsageError as error:
@@ -191,6 +231,7 @@ class Processes(_Pool):
     def close(self) -> None:
         self._fail(WorkerError("The pipeline was closed while it was being read."))
         self._workers.close()
+        self._stand_down()
         super().close()
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardline.engine.running.finishing import Normalizer, mixed_batch
+from shardline.sources.codecs.stacks import Stack
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.stages.collate import torchvision_type, typed_like
 from shardline.stages.device import ToDevice
@@ -27,8 +29,8 @@ _MASK_NAME = re.compile(r"(^|[._ -])masks?(\.|$)", re.IGNORECASE)
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def mover_for(stage: ToDevice) -> Mover:
-    """What moves this process's batches."""
+def mover_for(stage: ToDevice, float_images: bool = False) -> Mover:
+    """What moves this process's batches. With `float_images`, tensors of floats may be images too."""
     device = torch.device(stage.device)
     if device.type != "cpu" and torch.utils.data.get_worker_info():
         raise UsageError(
@@ -37,7 +39,7 @@ def mover_for(stage: ToDevice) -> Mover:
         )
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UsageError('to_device("cuda") found no GPU. The same call works with "cpu".')
-    return (CudaMover if device.type == "cuda" else Mover)(stage, device)
+    return (CudaMover if device.type == "cuda" else Mover)(stage, device, float_images)
 
 
 class Mover:
@@ -45,16 +47,14 @@ class Mover:
 
     ahead = 0
 
-    def __init__(self, stage: ToDevice, device: torch.device) -> None:
-        self.stage, self.device = stage, device
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: bool = False) -> None:
+        self.stage, self.device, self._float_images = stage, device, float_images
+        self._normalizer = Normalizer()
         self._names = [stage.images] if isinstance(stage.images, (str, int)) else stage.images
-        self._scale = self._shift = None
+        self._scale: list[float] | None = None
         if statistics := stage.statistics():
             mean, deviation = statistics
-            self._scale, self._shift = (
-                torch.tensor(side, dtype=torch.float32).view(-1, 1, 1).to(device)
-                for side in (1 / (255 * deviation), -mean / deviation)
-            )
+            self._scale, self._shift = (1 / (255 * deviation)).tolist(), (-mean / deviation).tolist()
         # Where this batch has images, where it has None, and whether it has any tensor that could be an image.
         self._images, self._missing, self._could_be = list[Path](), list[Path](), False
         self._had_images: set[Path] = set()
@@ -64,15 +64,15 @@ class Mover:
         self._guesses: dict[Path, bool] = {}
         self._open: set[int] = set()  # The objects that the walk is inside, as one may refer to its parent.
 
-    def send(self, batch: Any) -> Callable[[], Any]:
-        """Start the move. The result gives the batch, ready for use."""
+    def send(self, batch: Any, seed: int = 0) -> Callable[[], Any]:
+        """Start the move. The result gives the batch, ready for use. `seed` is for mixing."""
         self._images, self._missing, self._could_be, self._open = [], [], False, set()
         self._doubtful, self._top = [], set(batch) if isinstance(batch, Mapping) else set()
         moved = self._walk(batch, ())
         named_none = any(_ROW not in path for path in self._missing)
         if len(set(self._doubtful)) == 1 and not (self._images or named_none or self._had_images or self._listed):
             self._listed = self._doubtful[0]  # Nothing else in the batch could be its images.
-            return Mover.send(self, batch)
+            return Mover.send(self, batch, seed)
         for path in self._doubtful if self.stage.normalize else ():
             message = (
                 f"to_device does not normalise {_shown(path)}, which may be images or masks. "
@@ -89,7 +89,13 @@ class Mover:
         for name in self._names or ():
             if not any(self._leads_through(path, name) for path in self._images):
                 warnings.warn(f"to_device found no image under {name!r} in a batch.", ShardlineWarning, stacklevel=2)
+        if self.stage.mix:
+            moved = mixed_batch(self.stage.mix, moved, seed, self.copy, self.made)
         return lambda: moved
+
+    def made(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Hear of a tensor that was worked out on the device for the batch."""
+        return tensor
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """An ordinary tensor on the device."""
@@ -107,6 +113,12 @@ class Mover:
             value = torch.from_numpy(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if isinstance(value, Stack):
+            floats = value.typed(self.made(self._normalizer.finished(value, self.copy, self.stage.channels_last)))
+            if not self._is_image(floats, path):
+                return value.typed(self.made(floats.contiguous()))
+            self._images.append(path)
+            return typed_like(self._finish(floats), [floats])
         if value is None:
             self._missing.append(path)
         if value is None or type(value) in _PLAIN or isinstance(value, (type, ModuleType)) or id(value) in self._open:
@@ -195,7 +207,8 @@ class Mover:
         if self._names is not None:
             return self._is_named(path)
         # Outside a list, three axes are a batch of masks.
-        if tensor.dtype != torch.uint8 or (tensor.dim() == 3 and _ROW not in path and not kind):
+        is_pixels = tensor.dtype == torch.uint8 or (self._float_images and tensor.is_floating_point())
+        if not is_pixels or (tensor.dim() == 3 and _ROW not in path and not kind):
             return False
         # With one figure for all channels, batches of grey images count too; otherwise those are masks.
         channels = (3,) if self._scale is None else (1, 3) if len(self._scale) == 1 else (len(self._scale),)
@@ -221,17 +234,18 @@ class Mover:
 
     def _finish(self, images: torch.Tensor) -> torch.Tensor:
         last = self.stage.channels_last and images.dim() == 4
-        images = images.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
-        if self._scale is not None and self._shift is not None:
+        if self._scale is None:
+            images = images.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+        else:
             if images.dtype != torch.uint8:
-                raise UsageError(f"normalize= is for uint8 images, and these are {images.dtype}.")
+                raise UsageError(f"normalize= is for uint8 images, and these are {images.dtype}. Normalise only once.")
             if len(self._scale) not in (1, images.shape[-3]):
                 raise UsageError(
                     f"normalize= has figures for {len(self._scale)} channels, and these images have "
                     f"{images.shape[-3]}. Give a (mean, std) that fits, or name the right images with images=."
                 )
-            images = images.to(torch.float32).mul_(self._scale).add_(self._shift)
-        return images.to(self.stage.dtype or images.dtype)
+            images = self._normalizer.normalized(images, self._scale, self._shift, last)
+        return self.made(images.to(self.stage.dtype or images.dtype))
 
 
 def _copied(mapping: Any) -> Any:
@@ -267,18 +281,18 @@ class CudaMover(Mover):
 
     ahead = 1
 
-    def __init__(self, stage: ToDevice, device: torch.device) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: bool = False) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
-        super().__init__(stage, torch.device("cuda", index))
+        super().__init__(stage, torch.device("cuda", index), float_images)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call,unused-ignore]
         self._callers = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(self._callers)
         self._made: list[torch.Tensor] = []
 
-    def send(self, batch: Any) -> Callable[[], Any]:
+    def send(self, batch: Any, seed: int = 0) -> Callable[[], Any]:
         self._callers = torch.cuda.current_stream(self.device)
         with torch.cuda.stream(self._stream):
-            arrival = super().send(batch)
+            arrival = super().send(batch, seed)
         done, made, self._made = self._stream.record_event(), self._made, []
 
         def arrive() -> Any:
@@ -305,6 +319,6 @@ class CudaMover(Mover):
         with torch.cuda.stream(self._callers):
             return super().let_move(value)
 
-    def _finish(self, images: torch.Tensor) -> torch.Tensor:
-        self._made.append(super()._finish(images))
-        return self._made[-1]
+    def made(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._made.append(tensor)
+        return tensor

@@ -43,6 +43,8 @@ class Call(NamedTuple):
     # Whether a sample that fails leaves a `HOLE`, and whether those that come in may be holes.
     leaves_holes: bool = False
     gets_holes: bool = False
+    # Whether images that it decodes go straight into their batch.
+    in_batch: bool = False
 
 
 class Program(NamedTuple):
@@ -50,6 +52,7 @@ class Program(NamedTuple):
 
     User code that has made `room` bytes stops there, and leaves the other items to another task. That task has
     their `origins` (for each, the number of the first task's item that it came from) and their part of `made`.
+    With `unfinished`, the batches' images are left for `to_device` to normalise.
     """
 
     calls: list[Call]
@@ -57,6 +60,7 @@ class Program(NamedTuple):
     limits: Limits
     reader: tuple[int, int]
     room: int
+    unfinished: bool = False
     origins: Numbers | None = None
     made: Made | None = None
 
@@ -105,7 +109,7 @@ class Runner:
         """Do all the work on `items`."""
         if not program.member_calls:
             return self.calls(program, program.calls, items, program.origins)
-        buffers, slices, room = self.buffers(items), list[list[Outcome]](), program.room
+        buffers, slices, room = self.buffers(program, items), list[list[Outcome]](), program.room
         for group, own in zip(items.values, buffers):
             room -= sum(outcome.items.nbytes for outcome in slices[-1]) if slices else 0
             if room < 0:
@@ -121,9 +125,9 @@ class Runner:
             start, quick = start + len(some), time.perf_counter() - began < len(some) * _QUICK_SECONDS
             self._slice = 8 * SLICE if quick else SLICE
 
-    def buffers(self, items: Items) -> list[BatchBuffers]:
+    def buffers(self, program: Program, items: Items) -> list[BatchBuffers]:
         """The buffers of each group."""
-        return [BatchBuffers(self._buffers, len(group)) for group in items.values]
+        return [BatchBuffers(self._buffers, len(group), program.unfinished) for group in items.values]
 
     def finish(
         self, program: Program, items: Items, buffers: list[BatchBuffers], slices: list[list[Outcome]]
@@ -158,7 +162,8 @@ class Runner:
             if not outcome.items:
                 break
             items, stage, began = outcome.items, self._parts(call.number)[call.part], time.perf_counter()
-            work = Work(spread(items.seeds, call.seed_index), items.labels, program.limits, buffers, start)
+            seeds, own = spread(items.seeds, call.seed_index), buffers if call.in_batch else None
+            work = Work(seeds, items.labels, program.limits, own, start, call.number)
             values, faults = self._apply(program, call, stage, outcome, work)
             if len(values) < len(items):
                 done, origins = len(values), _origins(items, outcome.origins)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from shardline.tools.jobs.progress import Report, reached
 from shardline.tools.jobs.runner import Runner
 from shardline.tools.packing import labels
 from shardline.tools.packing.listings import Columns, Listing
-from shardline.tools.packing.naming import IMAGES, File, Planned, unique_keys
+from shardline.tools.packing.naming import File, Planned, unique_keys
 from shardline.tools.packing.trees import read_tree
+from shardline.tools.recoding import Recoding
 
 _LISTINGS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -71,6 +72,8 @@ def pack(
     key_column: str | None = None,
     max_side: int | None = None,
     quality: int = 90,
+    pixels: Literal["npy", "ppm"] | None = None,
+    pixel_fields: Sequence[str] | None = None,
     shuffle: bool = True,
     shard_size: int | None = None,
     shard_samples: int | None = None,
@@ -103,8 +106,10 @@ def pack(
         key_column: Its column of keys.
         max_side: Shrink images so that no side is longer.
         quality: Of shrunk JPEG and WebP images.
+        pixels: Store images as RGB pixels, which need no decoding, in a field with this extension.
+        pixel_fields: The fields to store so. By default those named as a bare image extension, such as "jpg".
         shuffle: False keeps the order of the paths or rows.
-        shard_size: About so many bytes in a shard, before shrinking and compression. By default 250 MB.
+        shard_size: About so many bytes in a shard, before images are changed and compression. By default 250 MB.
         shard_samples: Or at most so many samples in a shard.
         shards: Or so many shards.
         compress: "gz", "zst", "xz" or "bz2".
@@ -126,8 +131,7 @@ def pack(
         (2, ['cat', 'dog'])
     """
     sizing, source = Sizing(shard_size, shard_samples, shards), os.fspath(source)
-    if (max_side is not None and max_side < 1) or not 1 <= quality <= 100:
-        raise UsageError(f"max_side must be positive and quality 1 to 100, not {max_side} and {quality}.")
+    recoding = Recoding(max_side, quality, pixels, pixel_fields)
     columns = Columns([files] if isinstance(files, str) else files, label_column, text_column, key_column)
     tally: Counter[str] = Counter()
     with (
@@ -145,11 +149,11 @@ def pack(
         tasks, counts = _plan(planned, numbers, derive(seed, "pack") if shuffle else None, sizing, destination, tally)
         job = {
             "files, order or sizes": [hashlib.blake2b(task).hexdigest() for task in tasks],
-            "shrinking": max_side and (max_side, quality),
+            "shrinking": recoding.describe(),
             "classes": names,
         }
         destination.claim(job, [destination.prefix + labels.FILE])
-        entries = destination.write(runner, partial(_produce, storage, max_side, quality), tasks, counts)
+        entries = destination.write(runner, partial(_produce, storage, recoding), tasks, counts)
         _record(storage, join(destination.folder, destination.prefix + labels.FILE), names)
     urls, size = [redact(join(destination.folder, e.name)) for e in entries], sum(e.size for e in entries)
     return Packed(urls, len(planned), size, layout, names, tally["hidden"], tally["ignored"], tally["renamed"])
@@ -224,7 +228,7 @@ def _record(storage: Storage, url: str, classes: list[str]) -> None:
         storage.remove(url)
 
 
-def _produce(storage: Storage, max_side: int | None, quality: int, task: bytes) -> Iterator[dict[str, Any]]:
+def _produce(storage: Storage, recoding: Recoding, task: bytes) -> Iterator[dict[str, Any]]:
     """The samples of one shard."""
     planned = loads(task)
 
@@ -233,9 +237,9 @@ def _produce(storage: Storage, max_side: int | None, quality: int, task: bytes) 
         sample: dict[str, Any] = {"__key__": key}
         for field, value in fields.items():
             sample[field] = value if isinstance(value, bytes) else _read(storage, value[0])
-            if max_side and field.rpartition(".")[2] in IMAGES:
-                sample[field] = _shrunk(sample[field], max_side, quality, value[0])
-        return sample
+        return recoding.apply(
+            sample, lambda field: key if isinstance(fields[field], bytes) else redact(fields[field][0])
+        )
 
     for start in range(0, len(planned), THREADS):
         reached(start / len(planned))
@@ -252,15 +256,3 @@ def _read(storage: Storage, url: str) -> bytes:
             return file.readall()
     except OSError as error:
         raise ReadError(f"Cannot read {url}: {error.strerror}.") from None
-
-
-def _shrunk(data: bytes, max_side: int, quality: int, url: str) -> bytes:
-    from shardline.sources.image.encoding import shrink
-
-    try:
-        return shrink(data, max_side, quality)
-    except (DataError, OSError, ValueError) as error:
-        warnings.warn(
-            f"{redact(url)} cannot be shrunk, and is packed as it is: {error}", ShardlineWarning, stacklevel=1
-        )
-        return data

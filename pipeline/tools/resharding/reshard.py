@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from shardline.tools.jobs.destination import Destination, Sizing, same_place
 from shardline.tools.jobs.journal import Journal, fingerprint, scratch_folder, unseal, versions
 from shardline.tools.jobs.progress import Report, reached
 from shardline.tools.jobs.runner import Runner
+from shardline.tools.recoding import Recoding
 from shardline.tools.resharding import regroup as regrouping
 from shardline.tools.resharding.order import shuffled
 from shardline.tools.resharding.selection import Selection, as_set
@@ -54,6 +55,10 @@ def reshard(
     fields: Iterable[str] | None = None,
     where: Callable[[dict[str, Any]], object] | None = None,
     skip_damaged: bool = False,
+    max_side: int | None = None,
+    quality: int = 90,
+    pixels: Literal["npy", "ppm"] | None = None,
+    pixel_fields: Sequence[str] | None = None,
     work: str | os.PathLike[str] | None = None,
     index: IndexChoice = True,
     key: KeyRule | None = None,
@@ -93,7 +98,8 @@ def reshard(
         (['captions/shard-000000.tar', 'captions/shard-000001.tar'], 256)
     """
     sizing = Sizing(shard_size, shard_samples, shards)
-    selection = Selection(as_set(keep), as_set(drop), as_set(require), as_set(fields), where, skip_damaged)
+    recoding = Recoding(max_side, quality, pixels, pixel_fields)
+    selection = Selection(as_set(keep), as_set(drop), as_set(require), as_set(fields), where, skip_damaged, recoding)
     if regroup and skip_damaged:
         raise UsageError("Damage cannot be skipped while regrouping: any sample may have lost a member to it.")
     with (

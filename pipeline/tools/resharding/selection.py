@@ -1,4 +1,4 @@
-"""Which samples and fields are kept."""
+"""Which samples and fields are kept, and in what form."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardline.sources.errors import DataError, ReadError, ShardlineWarning
 from shardline.stages.samples import own_name
 from shardline.tools.jobs.journal import fingerprint
+from shardline.tools.recoding import Recoding
 from shardline.tools.resharding.spill import Sample
 
 _LEADING = re.compile(r"^(?:\.?/)+")
@@ -20,6 +22,11 @@ _LEADING = re.compile(r"^(?:\.?/)+")
 def plain_key(key: str) -> str:
     """Without the "./" or "/" that `tar` puts in front, which the writer refuses."""
     return _LEADING.sub("", key) if key[:1] in "./" else key
+
+
+def _place(sample: Sample, field: str) -> str:
+    shard = f" in {sample['__url__']}" if "__url__" in sample else ""
+    return f"The field {field!r} of {sample['__key__']!r}{shard}"
 
 
 def as_set(names: Iterable[str] | None) -> frozenset[str] | None:
@@ -36,10 +43,11 @@ class Selection:
     fields: frozenset[str] | None
     where: Callable[[Sample], object] | None
     skip_damaged: bool
+    recoding: Recoding
 
     def describe(self) -> list[Any]:
         sets = [None if names is None else sorted(names) for names in (self.keep, self.drop, self.require, self.fields)]
-        return [*sets, fingerprint(self.where), self.skip_damaged]
+        return [*sets, fingerprint(self.where), self.skip_damaged, *filter(None, [self.recoding.describe()])]
 
     def apply(self, samples: Iterable[Sample | DataError], tally: Counter[str]) -> Iterator[Sample]:
         """The chosen samples. Others count in `tally` as "filtered" or "damaged"."""
@@ -53,7 +61,7 @@ class Selection:
                 tally["damaged"] += 1
                 warnings.warn(str(sample), ShardlineWarning, stacklevel=1)
             elif self._wants(sample) and (fields := self._fields(sample)):
-                yield {"__key__": plain_key(sample["__key__"]), **fields}
+                yield self.recoding.apply({"__key__": plain_key(sample["__key__"]), **fields}, partial(_place, sample))
             else:
                 tally["filtered"] += 1
 

@@ -4,13 +4,6 @@
 
 #include "jpeg_header.h"
 
-static int has_end_marker(const uint8_t *at, const uint8_t *end) {
-    if (end - at >= 2 && end[-2] == 0xFF && end[-1] == EOI) return 1;
-    while (end - at >= 2 && (at = memchr(at, 0xFF, (size_t)(end - at - 1))))
-        if (*++at == EOI) return 1;
-    return 0;
-}
-
 static PyObject *describe(const uint8_t *data, size_t size) {
     if (!is_jpeg(data, size)) Py_RETURN_NONE;
     Header header;

@@ -1,11 +1,10 @@
-/* Cuts a rectangle of MCUs out of a baseline JPEG without loss, giving a smaller JPEG, without the GIL.
+/* Cuts a rectangle of MCUs out of a baseline JPEG without loss, giving a smaller JPEG.
  *
  * The coded bits of the kept MCUs are copied. Only DC values, which are coded as differences, are written
  * anew where a run of them starts. Anything unusual or damaged is declined, and left for libjpeg to judge.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdlib.h>
+#ifndef SHARDLINE_JPEG_CUT_H
+#define SHARDLINE_JPEG_CUT_H
 
 #include "huffman_skip.h"
 #include "jpeg_header.h"
@@ -30,10 +29,6 @@ typedef struct {
 } Block;
 
 typedef struct {
-    int left, top, right, bottom;
-} Rectangle;
-
-typedef struct {
     uint8_t *next, *end;
     uint64_t bits; /* from the top down; fewer than 8 between calls, and already stored at `next` */
     unsigned held;
@@ -53,9 +48,6 @@ typedef struct {
     int64_t dc_read[3], dc_written[3];
     Writer writer;
 } Cutter;
-
-static int least(int a, int b) { return a < b ? a : b; }
-static int most(int a, int b) { return a > b ? a : b; }
 
 static int read_sampling(Cutter *c) {
     Segment frame = c->header.frame, scan = c->header.scan;
@@ -239,10 +231,11 @@ static int keep_mcus(Cutter *c, int count) {
     return 1;
 }
 
-/* Goes through the first `rows` rows in runs that no edge of `kept` and no restart divides. */
-static int walk(Cutter *c, Rectangle kept, int rows) {
+/* Goes through the scan in runs that no edge of `kept` and no restart divides. The rows below `kept` are walked too,
+ * so that what counts as damaged does not depend on the seed. */
+static int walk(Cutter *c, Rectangle kept) {
     c->reader = reader_at(c->scan);
-    for (int mcu = 0, count; mcu < rows * c->columns; mcu += count) {
+    for (int mcu = 0, count; mcu < c->rows * c->columns; mcu += count) {
         int row = mcu / c->columns, column = mcu % c->columns;
         int wanted = row >= kept.top && row < kept.bottom && column < kept.right;
         count = (!wanted ? c->columns : column < kept.left ? kept.left : kept.right) - column;
@@ -306,8 +299,7 @@ static Rectangle covering(const Cutter *c, Rectangle pixels, int margin) {
 }
 
 /* Returns the size of the new JPEG, at the start of `room`, and widens *pixels to it; or returns 0. */
-static size_t cut(Cutter *c, Rectangle *pixels, int margin, double most_kept, int check_below, uint8_t *room,
-                  size_t room_size) {
+static size_t cut(Cutter *c, Rectangle *pixels, int margin, double most_kept, uint8_t *room, size_t room_size) {
     size_t size = (size_t)(c->end - c->data), part = size + READ_SLACK;
     if (room_size / 4 < part || !is_jpeg(c->data, size) || read_header(c->data, size, &c->header) ||
         !read_sampling(c) || pixels->left >= c->header.width || pixels->top >= c->header.height)
@@ -322,7 +314,7 @@ static size_t cut(Cutter *c, Rectangle *pixels, int margin, double most_kept, in
     int restarts = 0;
     if (!read_tables(c) || !unstuff(c, &restarts) ||
         restarts != (c->interval ? (c->columns * c->rows - 1) / c->interval : 0) ||
-        !walk(c, kept, check_below ? c->rows : kept.bottom))
+        !walk(c, kept))
         return 0;
     *pixels = (Rectangle){kept.left * c->mcu_width, kept.top * c->mcu_height,
                           least(kept.right * c->mcu_width, c->header.width),
@@ -331,30 +323,4 @@ static size_t cut(Cutter *c, Rectangle *pixels, int margin, double most_kept, in
                     room);
 }
 
-static PyObject *py_cut(PyObject *module, PyObject *args) {
-    Py_buffer data, room;
-    Rectangle pixels;
-    int margin, check_below;
-    double most_kept;
-    if (!PyArg_ParseTuple(args, "y*(iiii)idpw*", &data, &pixels.left, &pixels.top, &pixels.right,
-                          &pixels.bottom, &margin, &most_kept, &check_below, &room))
-        return NULL;
-    size_t size = 0;
-    if (pixels.left >= 0 && pixels.left < pixels.right && pixels.right < 1 << 17 && pixels.top >= 0 &&
-        pixels.top < pixels.bottom && pixels.bottom < 1 << 17 && margin >= 0 && margin <= 8) {
-        Py_BEGIN_ALLOW_THREADS
-        Cutter cutter = {.data = data.buf, .end = (const uint8_t *)data.buf + data.len};
-        size = cut(&cutter, &pixels, margin, most_kept, check_below, room.buf, (size_t)room.len);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&room);
-    if (!size) Py_RETURN_NONE;
-    return Py_BuildValue("niiii", (Py_ssize_t)size, pixels.left, pixels.top, pixels.right - pixels.left,
-                         pixels.bottom - pixels.top);
-}
-
-static PyMethodDef methods[] = {{"cut", py_cut, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg_cut", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__jpeg_cut(void) { return PyModuleDef_Init(&definition); }
+#endif

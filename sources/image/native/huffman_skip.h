@@ -6,15 +6,12 @@
 #ifndef SHARDLINE_HUFFMAN_SKIP_H
 #define SHARDLINE_HUFFMAN_SKIP_H
 
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
+#include "picture.h"
 
-#define INLINE static inline __attribute__((always_inline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 enum { DC_SIZES = 12, LARGEST_AC_SIZE = 10, COEFFICIENTS = 64, ZERO_RUN = 0xF0 };
-enum { SHORT_CODE = 8, WINDOW = 12 };
+enum { SHORT_CODE = 8, JUMP_BITS = 12 };
 /* A jump holds the bits to drop in its low 6 bits, and above them the coefficients passed plus a flag. */
 enum { JUMP_SHIFT = 6, NO_JUMP = 256, END_OF_BLOCK = 512 };
 /* A block is at most 27 + 63 * 26 bits, so no MCU (up to 10 blocks) reads this far past where it starts. */
@@ -29,7 +26,7 @@ typedef struct {
 
 /* Entries [1 << n, 2 << n) serve a window of n bits. The smaller windows only help to build the largest. */
 typedef struct {
-    uint16_t entries[2 << WINDOW];
+    uint16_t entries[2 << JUMP_BITS];
 } Jumps;
 
 /* `counts` is 16 counts, followed by as many symbols as they add up to. Returns 0 if they overflow. */
@@ -53,9 +50,9 @@ INLINE int ends_block(int symbol) { return !(symbol & 15) && symbol != ZERO_RUN;
 
 /* A window's jump is its first symbol plus the jump of the smaller window that is left after it. */
 static void make_jumps(Jumps *jumps, const Codes *codes) {
-    for (int window = 1; window <= WINDOW; window++) {
+    for (int window = 1; window <= JUMP_BITS; window++) {
         uint16_t *to = jumps->entries + (1 << window), *end = to + (1 << window);
-        const uint16_t none = window == WINDOW ? NO_JUMP << JUMP_SHIFT : 0;
+        const uint16_t none = window == JUMP_BITS ? NO_JUMP << JUMP_SHIFT : 0;
         const uint8_t *symbol = codes->symbols;
         for (int length = 1; length <= window; length++) {
             for (int i = 0; i < codes->counts[length - 1]; i++, symbol++) {
@@ -77,7 +74,7 @@ static void make_jumps(Jumps *jumps, const Codes *codes) {
     }
 }
 
-/* Reads bits from which the stuffed zeros are gone. Between steps it holds at least WINDOW of them. */
+/* Reads bits from which the stuffed zeros are gone. Between steps it holds at least JUMP_BITS of them. */
 typedef struct {
     const uint8_t *next;
     uint64_t bits; /* from the top down */
@@ -148,14 +145,14 @@ INLINE int read_dc(Reader *reader, const Codes *codes, int64_t *value) {
 
 /* Passes over a block's AC coefficients. Returns 0 on damage. */
 INLINE int skip_ac(Reader *reader, const Codes *codes, const Jumps *jumps) {
-    const uint16_t *table = jumps->entries + (1 << WINDOW);
+    const uint16_t *table = jumps->entries + (1 << JUMP_BITS);
     for (unsigned done = 1;;) {
         /* A jump drops at most 22 bits, so after two the next look-up need not wait for the refill. */
-        unsigned jump = table[reader->bits >> (64 - WINDOW)];
+        unsigned jump = table[reader->bits >> (64 - JUMP_BITS)];
         refill(reader);
         if (LIKELY((done += jump >> JUMP_SHIFT) < COEFFICIENTS)) {
             drop(reader, jump & 63);
-            jump = table[reader->bits >> (64 - WINDOW)];
+            jump = table[reader->bits >> (64 - JUMP_BITS)];
             if (LIKELY((done += jump >> JUMP_SHIFT) < COEFFICIENTS)) {
                 drop(reader, jump & 63);
                 continue;

@@ -108,6 +108,13 @@ static inline int is_jpeg(const uint8_t *data, size_t size) {
     return size >= 2 && data[0] == 0xFF && data[1] == SOI;
 }
 
+static inline int has_end_marker(const uint8_t *at, const uint8_t *end) {
+    if (end - at >= 2 && end[-2] == 0xFF && end[-1] == EOI) return 1;
+    while (end - at >= 2 && (at = memchr(at, 0xFF, (size_t)(end - at - 1))))
+        if (*++at == EOI) return 1;
+    return 0;
+}
+
 /* For data that is_jpeg. Returns NULL, or what is wrong. */
 static inline const char *read_header(const uint8_t *data, size_t size, Header *header) {
     const uint8_t *at = data + 2;

@@ -1,0 +1,60 @@
+"""`pack` and `reshard` store images as pixels."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tool_kit import read_back, run, write_files
+
+import shardline as sl
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+
+
+def saved(kind, mode="RGB", orientation=1):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS).convert(mode).save(out := io.BytesIO(), kind, exif=exif)
+    return out.getvalue()
+
+
+FILES = {"a.jpg": saved("JPEG", orientation=6), "b.png": saved("PNG", "P"), "c.JPEG": saved("JPEG", "L")}
+
+
+@pytest.mark.parametrize("kind", ["npy", "ppm"])
+def test_they_hold_what_the_files_decode_to(tmp_path, capsys, kind):
+    write_files(tmp_path / "in", FILES | {f"{stem}.seg.png": saved("PNG", "P") for stem in "abc"})
+    common = [tmp_path / "in", "--compound", "seg.png", "--no-shuffle", "-j", 1]
+    assert run(capsys, "pack", common[0], tmp_path / "packed", *common[1:], "--pixels", kind)[0] == 0
+    assert run(capsys, "pack", common[0], tmp_path / "plain", *common[1:])[0] == 0
+    assert run(capsys, "reshard", tmp_path / "plain", tmp_path / "again", "--pixels", kind, "-j", 1)[0] == 0
+    samples = read_back(tmp_path / "packed")
+    assert samples == read_back(tmp_path / "again")
+    for sample, data in zip(samples, FILES.values(), strict=True):
+        assert sample.keys() == {"__key__", kind, "seg.png"} and sample["seg.png"] == saved("PNG", "P")
+        stored = np.load(io.BytesIO(sample[kind])) if kind == "npy" else np.array(Image.open(io.BytesIO(sample[kind])))
+        assert torch.equal(torch.from_numpy(stored).permute(2, 0, 1), sl.image.tensor()(data))
+
+
+def test_they_shrink_with_their_masks(tmp_path):
+    write_files(tmp_path / "in", {"a.jpg": saved("JPEG"), "a.png": saved("PNG", "P")})
+    with pytest.raises(sl.UsageError, match="would both become 'npy'.*pixel_fields"):
+        sl.tools.pack(tmp_path / "in", tmp_path / "refused", pixels="npy", workers=1)
+    sl.tools.pack(tmp_path / "in", tmp_path / "out", pixels="npy", pixel_fields=["jpg"], max_side=20, workers=1)
+    (sample,) = read_back(tmp_path / "out")
+    assert np.load(io.BytesIO(sample["npy"])).shape == (15, 20, 3) and sl.image.size(sample["png"]) == (20, 15)
+
+
+def test_what_does_not_decode_is_kept_and_named(tmp_path):
+    write_files(tmp_path / "in", {"a.jpg": b"<html>"})
+    with pytest.warns(sl.ShardlineWarning, match="a.jpg cannot be decoded"):
+        sl.tools.pack(tmp_path / "in", tmp_path / "out", pixels="ppm", workers=1)
+    assert read_back(tmp_path / "out") == [{"__key__": "a", "ppm": b"<html>"}]
+
+
+def test_a_field_that_is_not_there_is_noticed(tmp_path):
+    write_files(tmp_path / "in", FILES)
+    with pytest.warns(sl.ShardlineWarning, match="none of the pixel_fields"):
+        sl.tools.pack(tmp_path / "in", tmp_path / "out", pixels="ppm", pixel_fields="jpg", workers=1)
