@@ -52,6 +52,7 @@ def _step(value: Any, named: Mapping[str, Any], where: str) -> Any:
         return named[name]
     classes = {own: kind for own, kind in vars(v2).items() if isinstance(kind, type) and issubclass(kind, v2.Transform)}
     classes["ToTensor"] = transforms.ToTensor  # That of the second API warns that it is deprecated.
+    del classes["Lambda"], classes["Transform"]  # A function is named by itself.
     if name not in classes:
         raise unknown(where, "step", name, [*classes, *named])
     here = inside(where, name)

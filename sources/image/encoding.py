@@ -98,8 +98,9 @@ def _save_tiff(samples: NDArray[Any], channels: int) -> bytes:
     return out.getvalue()
 
 
-def _within(width: int, height: int, max_side: int) -> tuple[int, int] | None:
+def _within(sides: tuple[int, int], max_side: int) -> tuple[int, int] | None:
     """The size to shrink to, if this one has a longer side."""
+    width, height = sides
     if (longest := max(width, height)) <= max_side:
         return None
     return max(1, round(width * max_side / longest)), max(1, round(height * max_side / longest))
@@ -108,7 +109,7 @@ def _within(width: int, height: int, max_side: int) -> tuple[int, int] | None:
 def stored_pixels(data: bytes, kind: str, max_side: int | None) -> bytes:
     """The upright image's RGB bytes as an "npy" or "ppm" file, with no side longer than `max_side`."""
     image = pil()(data)
-    if max_side and (target := _within(*image.size, max_side)):
+    if max_side and (target := _within(image.size, max_side)):
         image = image.resize(target, require("PIL.Image", "image").Resampling.BICUBIC)
     return encode_npy(np.asarray(image)) if kind == "npy" else _save(image, "PPM")
 
@@ -121,7 +122,7 @@ def shrink(data: bytes, max_side: int, quality: int = 90) -> bytes:
     """
     if max_side < 1 or not 1 <= quality <= 100:
         raise UsageError(f"max_side must be positive and quality 1 to 100, not {max_side} and {quality}.")
-    if (target := _within(*size(data), max_side)) is None:
+    if (target := _within(size(data), max_side)) is None:
         return data
     kind = "TIFF" if deep.is_deep_tiff(data) else str(pillow.open_header(data, Limits())[0].format)
     if kind not in (*_FORMATS.values(), "MPO"):

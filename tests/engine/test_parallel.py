@@ -150,3 +150,39 @@ def test_the_default_is_the_cores_that_this_rank_has(tmp_path, monkeypatch, file
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
     assert usable_cores(tmp_path, tmp_path / "own") == expected
+
+
+class SlowToLoad:
+    """Takes long to load in any process but the one that made it, until a file exists."""
+
+    def __init__(self, release):
+        self.release, self.home, self.calls = release, os.getpid(), 0
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        while os.getpid() != self.home and not self.release.exists():
+            time.sleep(0.01)
+
+    def __call__(self, value):
+        self.calls += 1
+        time.sleep(0.002)
+        return value, random.random(), os.getpid()
+
+
+def test_the_caller_works_until_the_processes_have_started(tmp_path):
+    function, state = SlowToLoad(tmp_path / "release"), random.getstate()
+    items, got = iter(sl.dataset(range(100_000)).map(function).parallel(2)), []
+    while len(got) < 30 or got[-1][2] == os.getpid():
+        got.append(next(items))
+        if len(got) == 20:
+            function.release.touch()
+    got += [next(items) for _ in range(50)]
+    assert {pid for *_, pid in got[:20]} == {os.getpid()} and os.getpid() not in {pid for *_, pid in got[-50:]}
+    assert function.calls == 0 and random.getstate() == state
+    alone = sl.dataset(range(100_000)).map(lambda value: (value, random.random()))
+    assert [item[:2] for item in got] == [item for item, _ in zip(alone, got)]
+
+
+@pytest.mark.parametrize("options", [{"mode": "processes"}, {"init": print}], ids=["mode", "init"])
+def test_it_does_not_where_processes_were_asked_for(options):
+    assert os.getpid() not in set(sl.mock(None, 4).map(lambda _: os.getpid()).parallel(1, **options))

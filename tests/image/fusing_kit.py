@@ -1,5 +1,6 @@
 """What the tests of `fuse` share."""
 
+import io
 import random
 import warnings
 
@@ -16,6 +17,11 @@ def wholly_fused(transform, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("error", sl.ShardlineWarning)
         return sl.image.fuse(transform, **options)
+
+
+def explained(pipeline):
+    pipeline.explain(text := io.StringIO())
+    return " ".join(text.getvalue().split())
 
 
 def seed_globals(seed):

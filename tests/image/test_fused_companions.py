@@ -55,11 +55,11 @@ def test_they_stay_on_what_they_mark(name):
 
 
 @pytest.mark.parametrize("box_format", ["XYXY", "XYWH", "CXCYWH"])
-@pytest.mark.parametrize("padding", [{"fill": {tv_tensors.Mask: 255, "others": 0}}, {"padding_mode": "reflect"}])
-def test_they_equal_torchvisions(box_format, padding):
+def test_they_equal_torchvisions(box_format):
+    padding = {"fill": {tv_tensors.Mask: 255, "others": (1, 2, 3)}}
     steps = [v2.Resize((45, 80)), v2.Pad((1, 2, 3, 4), **padding), v2.RandomHorizontalFlip(1), v2.CenterCrop((49, 60))]
     classes = torch.randint(9, (HEIGHT, WIDTH), generator=torch.Generator().manual_seed(0))
-    boxes = tv_tensors.BoundingBoxes([[30.0, 20, 50, 44]], format=box_format, canvas_size=(HEIGHT, WIDTH))
+    boxes = tv_tensors.BoundingBoxes([[30.0, 24, 50, 44]], format=box_format, canvas_size=(HEIGHT, WIDTH))
     (ours,) = moved(v2.Compose(steps), {"png": scene()["png"], "m": classes, "b": boxes}, masks="m", boxes="b")
     picture = photo("coffee", (WIDTH, HEIGHT))
     theirs = v2.Compose(steps)(picture, boxes)[1]
@@ -67,6 +67,13 @@ def test_they_equal_torchvisions(box_format, padding):
     assert (ours["b"].format, ours["b"].canvas_size) == (theirs.format, (49, 60))
     resized = torch.nn.functional.interpolate(classes[None, None].float(), (45, 80), mode="nearest-exact")[0, 0]
     assert torch.equal(ours["m"], v2.Compose(steps[1:])(picture, tv_tensors.Mask(resized.long()))[1])
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+def test_a_mask_is_padded_as_its_image_is(mode):
+    data = saved(photo("coffee", (WIDTH, HEIGHT)), "PNG")
+    (sample,) = moved(v2.Pad((1, 20, 9, 4), padding_mode=mode), {"png": data, "m": data}, masks="m")
+    assert torch.equal(sample["m"], sample["png"])
 
 
 def test_the_crop_says_what_is_shown():

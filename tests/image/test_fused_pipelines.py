@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from fusing_kit import wholly_fused
+from fusing_kit import explained, wholly_fused
 from photos import FILES, photo, saved
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -36,11 +36,11 @@ def joined(batches, field=0):
 
 
 @pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("pool", [(0,), (3, "threads"), (2, "processes")], ids=str)
+@pytest.mark.parametrize("pool", [(0, "auto"), (3, "threads"), (2, "processes")], ids=str)
 def test_batches_hold_what_single_samples_do(pool, device):
-    pipeline = decoded(ERASING).to_tuple("jpg", "cls").batched(8).parallel(*pool)
+    pipeline = decoded(ERASING).to_tuple("jpg", "cls").batched(8).parallel(pool[0], mode=pool[1])
     pipeline = pipeline.to_device(device) if device else pipeline
-    later = "normalised by to_device" in str(pipeline.explain())
+    later = "normalised by to_device" in explained(pipeline)
     assert later == (device == "cuda" or (device == "cpu" and "processes" in pool))
     batches = list(pipeline)
     assert torch.equal(joined(batches).cpu(), torch.stack(one_by_one(ERASING)))
@@ -67,7 +67,7 @@ def test_a_function_of_the_users_sees_finished_tensors():
         samples.batched(8).map(lambda batch: (-batch[0],)),
         samples.batched(8, collate=lambda rows: (-torch.stack([row[0] for row in rows]),)),
     ):
-        assert "normalised by to_device" not in str(pipeline.to_device("meta").explain())
+        assert "normalised by to_device" not in explained(pipeline.to_device("meta"))
         assert torch.equal(joined(pipeline.to_device("cpu")), -whole)
 
 
@@ -81,10 +81,10 @@ def test_the_class_of_the_second_api_survives_the_batch():
     assert type(next(iter(decoded(transform).batched(4).to_device("cpu")))["jpg"]) is tv_tensors.Image
 
 
-@pytest.mark.parametrize("pool", [(0,), (2, "threads")], ids=str)
+@pytest.mark.parametrize("pool", [(0, "auto"), (2, "threads")], ids=str)
 def test_views_are_independent_and_each_gets_its_own_batch(pool):
     views = [ERASING, ERASING, SMALL, SMALL]
-    batches = [batch["jpg"] for batch in decoded(views).batched(8).parallel(*pool).to_device("cpu")]
+    batches = [batch["jpg"] for batch in decoded(views).batched(8).parallel(pool[0], mode=pool[1]).to_device("cpu")]
     singles = one_by_one(views)
     for number in range(4):
         assert torch.equal(joined(batches, number), torch.stack([sample[number] for sample in singles]))
@@ -105,7 +105,12 @@ def test_bad_images_take_nothing_from_their_neighbours(pool):
     bad, whole = {0, 5, 6, 20}, torch.stack(one_by_one(ERASING))
     dirty = [sample | {"jpg": sample["jpg"][:200]} if n in bad else sample for n, sample in enumerate(SAMPLES)]
     for on_error in ("skip", "replace"):
-        pipeline = decoded(ERASING, dirty, on_error=on_error).batched(8, pad=True).parallel(*pool).to_device("cpu")
+        pipeline = (
+            decoded(ERASING, dirty, on_error=on_error)
+            .batched(8, pad=True)
+            .parallel(pool[0], mode=pool[1])
+            .to_device("cpu")
+        )
         batches = list(pipeline)
         numbers, real = joined(batches, "cls"), ~joined(batches, "__pad__")
         assert sorted(numbers[real].tolist()) == sorted(set(range(21)) - bad)
@@ -206,7 +211,7 @@ def test_a_config_builds_it():
         ({"torchvision": [{"Resize": {"size": 3, "interpolation": "cubic"}}]}, "bicubic"),
         ({"torchvision": [{"Resize": {"sise": 3}}]}, "size"),
         ({"torchvision": ["Resize"]}, "size"),
-        ({"torchvision": [{"Lambda": "os.system"}]}, "callable"),
+        ({"torchvision": [{"Lambda": "os.system"}]}, "no step"),
         ("smal", "small"),
     ]:
         with pytest.raises(sl.UsageError, match=message):

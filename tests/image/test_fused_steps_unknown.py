@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fusing_kit import mean_error, original, wholly_fused
+from fusing_kit import explained, mean_error, original, wholly_fused
 from photos import photo, saved
 from PIL import ImageFilter
 from torchvision import transforms as v1
@@ -78,13 +78,12 @@ def test_its_randomness_follows_the_sample(workers):
 
 @pytest.mark.filterwarnings("ignore:These steps")
 def test_explain_shows_which_is_which():
-    def explained(*steps):
+    def plan(*steps):
         fused = sl.image.fuse(v1.Compose([v1.RandomResizedCrop(8), *steps]))
-        text = sl.dataset([{"png": DATA}]).decode(png=fused).batched(1).parallel(2).explain()
-        return " ".join(str(text).split())
+        return explained(sl.dataset([{"png": DATA}]).decode(png=fused).batched(1).parallel(2))
 
-    assert "png: RandomResizedCrop native" in explained() and "2 threads" in explained()
-    assert "png: edges as it is: it is not known" in explained(edges) and "2 processes" in explained(edges)
+    assert "png: RandomResizedCrop native" in plan() and "2 threads" in plan()
+    assert "png: edges as it is: it is not known" in plan(edges) and "2 processes" in plan(edges)
 
 
 @pytest.mark.parametrize("wrong", [None, [], "crop", v1.ToTensor, sl.image.tensor()])

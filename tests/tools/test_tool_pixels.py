@@ -40,7 +40,7 @@ def test_they_hold_what_the_files_decode_to(tmp_path, capsys, kind):
 
 def test_they_shrink_with_their_masks(tmp_path):
     write_files(tmp_path / "in", {"a.jpg": saved("JPEG"), "a.png": saved("PNG", "P")})
-    with pytest.raises(sl.UsageError, match="would both become 'npy'.*pixel_fields"):
+    with pytest.raises(sl.UsageError, match=r"would both become 'npy'.*pixel_fields"):
         sl.tools.pack(tmp_path / "in", tmp_path / "refused", pixels="npy", workers=1)
     sl.tools.pack(tmp_path / "in", tmp_path / "out", pixels="npy", pixel_fields=["jpg"], max_side=20, workers=1)
     (sample,) = read_back(tmp_path / "out")

@@ -123,8 +123,8 @@ def _amounts(step: Step) -> list[Amount]:
     }
     if name not in levels:
         raise Unknown(f"its function {name} is not known")
-    drawn = (0, level, "uniform") if deviation == math.inf else (level, max(deviation, 0), "normal")
-    amount = Amount(*drawn, low=0, high=high, **levels[name][0])
+    drawn = Amount(0, level) if deviation == math.inf else Amount(level, max(deviation, 0), "normal")
+    amount = drawn._replace(low=0, high=high, **levels[name][0])
     amounts = [amount, amount._replace(slope=-amount.slope)] if levels[name][1] else [amount]
     _compare(amounts, function, settings)
     return amounts
