@@ -7,6 +7,9 @@ an iterable, each iteration of which is one whole pass over the data:
     train       shuffle, JPEG, antialiased random resized crop to 224, flip, batch: (images, labels)
     evaluate    JPEG, antialiased resize to 256, centre crop to 224, batch: (images, labels)
     own_map     like train, by the Pillow and torchvision code in transforms.py
+    floats      like train, to float32 that is normalised by ImageNet's figures
+    clip, deit  like train, with the augmentations in transforms.py
+    dino        the same, with a list of ten views for the images
     small       shuffle, decode, batch: (json, txt, labels)
 
 Images are a uint8 tensor of shape (N, 3, 224, 224), with whichever strides suit the loader.
@@ -24,6 +27,11 @@ from benchmarks.data.dataset import Dataset
 
 SIDE = 224
 RESIZE = 256
+STORED_SIDE = 256
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+AUGMENTED = ("clip", "deit", "dino")
+# Each view's side, its share of the area, and the chances of blurring and of solarizing it.
+DINO_VIEWS = [(SIDE, (0.32, 1), 1, 0), (SIDE, (0.32, 1), 0.1, 0.2), *[(96, (0.05, 0.32), 0.5, 0)] * 8]
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Contender:
-    """`role` is "ours", "rival", "limit", or "text rival" for one that only the `lanes` suite runs.
+    """`role` is "ours", "rival", "limit", or "special rival" for one that only some suites run.
 
     `variants` are options among which the trial picks the best.
     """
@@ -89,6 +97,10 @@ _OWN_FORMAT = "own format; shuffles positions, so holds no window"
 CONTENDERS = {
     "shardline": Contender("shardline", "ours", options={"index": False}),
     "shardline-indexed": Contender("shardline", "ours"),
+    "shardline-to-device": Contender("shardline", "ours", options={"index": False}),
+    "shardline-fused": Contender("shardline", "ours", options={"index": False, "fused": True}),
+    "shardline-stored": Contender("shardline", "ours", options={"index": False}),
+    "shardline-stored-whole": Contender("shardline", "ours", options={"index": False}),
     "shardline-dropin": Contender("dropin", "ours"),
     "webdataset": Contender("webdataset", env="webdataset", options={"decoder": "pillow"}),
     "webdataset-torchvision": Contender("webdataset", env="webdataset", options={"decoder": "torchvision"}),
@@ -97,7 +109,9 @@ CONTENDERS = {
     "litdata": Contender("litdata", env="litdata", converts=True, http=False, note=_OWN_FORMAT),
     "mosaic": Contender("mosaic", env="mosaic", converts=True, http=False, note=_OWN_FORMAT),
     "energon": Contender("energon", env="energon", converts=True, http=False),
-    "zephon": Contender("zephon", "text rival", env="zephon"),
+    "zephon": Contender("zephon", "special rival", env="zephon"),
+    "albumentations": Contender("albumentations", "special rival", env="albumentations"),
+    "turboloader": Contender("turboloader", "special rival", env="turboloader", converts=True, http=False),
     "read": Contender("bare_read", "limit", note="limit: read() into one buffer, no parsing"),
     "download": Contender("bare_download", "limit", note="limit: 8 MB ranges, no parsing"),
     "entropy": Contender("entropy", "limit", note="limit: whole images from memory, at 1/8 scale in grey"),

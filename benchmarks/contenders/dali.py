@@ -18,12 +18,14 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import fn, pipeline_def, types
+from nvidia.dali.auto_aug import augmentations, rand_augment
 
-from benchmarks.contenders import RESIZE, SIDE, Job, Passes, crops
+from benchmarks.contenders import DINO_VIEWS, RESIZE, SIDE, Job, Passes, crops
 from benchmarks.data.dataset import Dataset
 
 _FILTER = {"interp_type": types.INTERP_LINEAR, "antialias": True}
+_CUBIC = {"interp_type": types.INTERP_CUBIC, "antialias": True}
 
 
 def convert(dataset: Dataset, folder: Path) -> None:
@@ -56,9 +58,8 @@ def _download(job: Job, fields: list[str]) -> Iterator[Any]:
 
 
 def _passes(job: Job, graph: Callable[[], Any], finish: Callable[..., Any]) -> Passes:
-    pipeline = Pipeline(job.batch, max(1, job.workers), device_id=None, seed=0, exec_dynamic=True)
-    with pipeline:
-        pipeline.set_outputs(*graph())
+    options = {"batch_size": job.batch, "num_threads": max(1, job.workers), "device_id": None, "seed": 0}
+    pipeline = pipeline_def(graph, enable_conditionals=job.recipe in ("deit", "dino"), exec_dynamic=True, **options)()
     pipeline.build()
     return Passes(lambda: (finish(*pipeline.run()) for _ in range(job.dataset.count // job.batch)))
 
@@ -67,20 +68,76 @@ def _members(batch: Any) -> list[bytes]:
     return [batch.at(number).tobytes() for number in range(len(batch))]
 
 
+def _tensor(images: Any) -> Any:
+    return torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
+
+
 def _images(images: Any, labels: Any) -> tuple[Any, list[int]]:
-    return torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2), list(map(int, _members(labels)))
+    return _tensor(images), list(map(int, _members(labels)))
+
+
+def _cropped(job: Job, area: tuple[float, float], flip: float, how: dict[str, Any]) -> tuple[Any, Any]:
+    jpegs, labels = _read(job, ["jpg", "cls"], shuffle=True)
+    cut = fn.decoders.image_random_crop(
+        jpegs, random_area=area, random_aspect_ratio=crops.ASPECT, num_attempts=crops.ATTEMPTS
+    )
+    mirror = fn.random.coin_flip(probability=flip)
+    return fn.resize_crop_mirror(cut, resize_x=SIDE, resize_y=SIDE, mirror=mirror, **how), labels
 
 
 def train(job: Job) -> Passes:
+    return _passes(job, lambda: _cropped(job, crops.AREA, 0.5, _FILTER), _images)
+
+
+def clip(job: Job) -> Passes:
     def graph() -> Any:
-        jpegs, labels = _read(job, ["jpg", "cls"], shuffle=True)
-        cut = fn.decoders.image_random_crop(
-            jpegs, random_area=crops.AREA, random_aspect_ratio=crops.ASPECT, num_attempts=crops.ATTEMPTS
-        )
-        flip = fn.random.coin_flip()
-        return fn.resize_crop_mirror(cut, resize_x=SIDE, resize_y=SIDE, mirror=flip, **_FILTER), labels
+        return _cropped(job, (0.9, 1.0), 0, _CUBIC)
 
     return _passes(job, graph, _images)
+
+
+def deit(job: Job) -> Passes:
+    """One operation for each image, as timm's two at a chance of a half come to. DALI warps bilinearly at best."""
+
+    def graph() -> Any:
+        images, labels = _cropped(job, crops.AREA, 0.5, _CUBIC)
+        return rand_augment.rand_augment(images, 1, 27, shape=(SIDE, SIDE), interp_type=types.INTERP_LINEAR), labels
+
+    return _passes(job, graph, _images)
+
+
+def _by_chance(probability: float) -> Any:
+    return fn.random.coin_flip(probability=probability, dtype=types.BOOL)
+
+
+def _dino_view(whole: Any, side: int, scale: tuple[float, float], blur: float, solarize: float) -> Any:
+    """Jitter and grey are one matrix."""
+    cut = fn.random_resized_crop(whole, size=(side, side), random_area=scale, **_CUBIC)
+    image = fn.flip(cut, horizontal=fn.random.coin_flip())
+    jitter, grey = fn.cast(_by_chance(0.8), dtype=types.FLOAT), fn.cast(_by_chance(0.2), dtype=types.FLOAT)
+    spans = (0.4, 0.4, 0.2, 36)
+    brightness, contrast, saturation, hue = [jitter * fn.random.uniform(range=(-span, span)) for span in spans]
+    image = fn.color_twist(
+        image, brightness=1 + brightness, contrast=1 + contrast, saturation=(1 + saturation) * (1 - grey), hue=hue
+    )
+    if _by_chance(blur):
+        image = fn.gaussian_blur(image, window_size=9, sigma=fn.random.uniform(range=(0.1, 2)))
+    if solarize:  # noqa: SIM102 (DALI turns only the inner one into its graph)
+        if _by_chance(solarize):
+            image = augmentations.solarize.op(image, types.Constant(128, dtype=types.UINT8))
+    return image
+
+
+def dino(job: Job) -> Passes:
+    def graph() -> Any:
+        jpegs, labels = _read(job, ["jpg", "cls"], shuffle=True)
+        whole = fn.decoders.image(jpegs)
+        return (*[_dino_view(whole, *view) for view in DINO_VIEWS], labels)
+
+    def finish(*outputs: Any) -> tuple[Any, list[int]]:
+        return list(map(_tensor, outputs[:-1])), list(map(int, _members(outputs[-1])))
+
+    return _passes(job, graph, finish)
 
 
 def evaluate(job: Job) -> Passes:

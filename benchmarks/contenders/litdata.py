@@ -39,7 +39,7 @@ def _loader(job: Job, collate: Any, **options: Any) -> Any:
 
 
 def _transform(recipe: str, sample: tuple[Any, int]) -> tuple[Any, int]:
-    return transforms.ON_TENSORS[recipe](sample[0]), sample[1]
+    return transforms.on_tensors(recipe)(sample[0]), sample[1]
 
 
 def train(job: Job) -> Any:

@@ -13,7 +13,7 @@ from shardline import shards
 
 
 def raw(job: Job) -> Any:
-    options = dict(job.options)
+    options = {name: value for name, value in job.options.items() if name != "fused"}
     if "connections" in options:
         connections = options.pop("connections")  # with as many bytes in flight as the bare download has
         options["transport"] = sl.Transport(connections=connections, read_ahead=connections * RANGE)
@@ -25,9 +25,26 @@ def _batches(samples: Any, job: Job) -> Any:
     return batches.parallel(job.workers) if job.workers else batches
 
 
+def _training(job: Job, decoder: Any) -> Any:
+    image = job.dataset.image
+    return _batches(raw(job).shuffle(job.window).decode({image: decoder}).to_tuple(image, "cls"), job)
+
+
 def train(job: Job) -> Any:
-    crop = sl.image.random_resized_crop(SIDE, flip=True)
-    return _batches(raw(job).shuffle(job.window).decode(jpg=crop).to_tuple("jpg", "cls"), job)
+    return _training(job, sl.image.random_resized_crop(SIDE, flip=True))
+
+
+def fused(job: Job) -> Any:
+    from benchmarks.contenders.transforms import on_pillow
+
+    return _training(job, sl.image.fuse(on_pillow(job.recipe)))
+
+
+clip = deit = dino = fused
+
+
+def floats(job: Job) -> Any:
+    return fused(job) if job.options.get("fused") else train(job).to_device("cpu", normalize="imagenet")
 
 
 def evaluate(job: Job) -> Any:
@@ -36,10 +53,10 @@ def evaluate(job: Job) -> Any:
 
 
 def own_map(job: Job) -> Any:
-    from benchmarks.contenders.transforms import ON_PILLOW
+    from benchmarks.contenders.transforms import on_pillow
 
     decoded = raw(job).shuffle(job.window).decode(jpg=sl.image.pil())
-    return _batches(decoded.map_dict(jpg=ON_PILLOW["train"]).to_tuple("jpg", "cls"), job)
+    return _batches(decoded.map_dict(jpg=on_pillow("train")).to_tuple("jpg", "cls"), job)
 
 
 def small(job: Job) -> Any:

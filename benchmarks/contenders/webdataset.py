@@ -6,6 +6,7 @@ DataLoader has `batch_size=None`. The window is filled before the first sample, 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,10 +31,14 @@ def _loader(batches: Any, job: Job) -> Any:
     return DataLoader(batches, batch_size=None, collate_fn=tuple, **transforms.loader_options(job))
 
 
+def images(samples: Any, decode: Callable[[bytes], Any], job: Job) -> Any:
+    pairs = samples.to_tuple("jpg", "cls").map_tuple(decode, int)
+    return _loader(pairs.batched(job.batch, collation_fn=transforms.collate_images), job)
+
+
 def _images(samples: Any, recipe: str, job: Job) -> Any:
     decode = transforms.by_pillow if job.options["decoder"] == "pillow" else transforms.by_torchvision
-    pairs = samples.to_tuple("jpg", "cls").map_tuple(partial(decode, recipe), int)
-    return _loader(pairs.batched(job.batch, collation_fn=transforms.collate_images), job)
+    return images(samples, partial(decode, recipe), job)
 
 
 def train(job: Job) -> Any:
@@ -44,7 +49,12 @@ def evaluate(job: Job) -> Any:
     return _images(raw(job), "evaluate", job)
 
 
+def augmented(job: Job) -> Any:
+    return _images(shuffled(job), job.recipe, job)
+
+
 own_map = train
+clip = deit = dino = augmented
 
 
 def small(job: Job) -> Any:

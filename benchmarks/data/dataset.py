@@ -18,6 +18,7 @@ class Dataset:
     shards: int
     count: int
     checksum: int
+    image: str = "jpg"
 
     @property
     def paths(self) -> list[Path]:

@@ -69,6 +69,12 @@ def find(folder: Path) -> list[Path]:
     return files
 
 
+def as_npy(file: Path, side: int | None) -> bytes:
+    with Image.open(file) as photo:
+        np.save(out := io.BytesIO(), np.asarray(photo.convert("RGB").resize((side, side) if side else photo.size)))
+    return out.getvalue()
+
+
 def calibration_card() -> bytes:
     """A picture whose crops tell where they were cut: red is x, green is y, blue is one-pixel stripes."""
     width, height = SHAPE

@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.data import photos
@@ -46,6 +47,16 @@ class Datasets:
 
         kind = f"{'spoiled' if spoiled else 'photos'}-{tag:08x}"
         return self._written(kind, shards or self._shards, per_shard or (64 if self._quick else 192), members)
+
+    def pixels(self, side: int | None = None) -> Dataset:
+        """Like `photos`, with `npy` for `jpg`: all the pixels, or a square of this side, as TurboLoader stores them."""
+        source = self.photos()
+
+        def members(number: int) -> dict[str, bytes]:
+            return {"npy": photos.as_npy(self.photo_files[number % len(self.photo_files)], side)}
+
+        kind = f"pixels-{side}-of-{source.folder.name}"
+        return replace(self._written(kind, source.shards, source.count // source.shards, members), image="npy")
 
     def cards(self) -> Dataset:
         """Like `photos`, with the calibration card for every picture."""

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.contenders import RESIZE, SIDE, Job, crops
+from benchmarks.contenders import AUGMENTED, DINO_VIEWS, RESIZE, SIDE, Job, crops
 from benchmarks.data.dataset import checksum, small_fields
 from benchmarks.data.photos import SHAPE
 
 KEPT_IMAGES = 24
 # Decoders upsample chroma differently, and loaders round sizes differently. The table shows the error.
 PIXEL_TOLERANCE = 4.0
+COMPARED = 768
+# Other libraries' operations only resemble the recipes'. The table shows the distance.
+AUGMENTATION_TOLERANCE = 0.05
 
 
 class WrongOutput(Exception):
@@ -33,7 +36,7 @@ def raw_samples(samples: Iterable[Mapping[str, Any]], job: Job) -> None:
 
 
 def batches(loader: Iterable[Any], job: Job) -> dict[int, Any]:
-    """Check a pass of batches. Returns a few of the evaluation recipe's images, by label."""
+    """Check a pass of batches. Returns, by label, a few evaluation images, or the features of augmented ones."""
     seen: list[int] = []
     kept: dict[int, Any] = {}
     sizes = []
@@ -44,11 +47,11 @@ def batches(loader: Iterable[Any], job: Job) -> dict[int, Any]:
         if job.recipe == "small":
             _small(labels, *fields)
             continue
-        images = np.asarray(fields[0])
-        if images.dtype != np.uint8 or images.shape != (len(labels), 3, SIDE, SIDE):
-            raise WrongOutput(f"the images are {images.dtype} {images.shape}")
+        views = _views(fields[0], len(labels), job.recipe)
         if job.recipe == "evaluate":
-            kept |= {label: image.copy() for label, image in zip(labels, images) if label < KEPT_IMAGES}
+            kept |= {label: image.copy() for label, image in zip(labels, views[0]) if label < KEPT_IMAGES}
+        elif job.recipe in AUGMENTED:
+            kept |= {label: list(map(features, own)) for label, *own in zip(labels, *views) if label < COMPARED}
     if sorted(seen) != list(range(job.dataset.count)):
         raise WrongOutput(f"{len(seen)} samples came, {len(set(seen))} distinct, of {job.dataset.count}")
     if max(sizes) > job.batch or len(sizes) > len(seen) // job.batch + max(1, job.workers):
@@ -56,6 +59,50 @@ def batches(loader: Iterable[Any], job: Job) -> dict[int, Any]:
     if job.recipe != "evaluate" and np.mean(np.diff(np.array(seen)) == 1) > 0.5:
         raise WrongOutput("the samples are not shuffled")
     return kept
+
+
+def _views(images: Any, count: int, recipe: str) -> list[Any]:
+    views = [np.asarray(view) for view in (images if recipe == "dino" else [images])]
+    sides = [view[0] for view in DINO_VIEWS] if recipe == "dino" else [SIDE]
+    dtype = np.float32 if recipe.endswith("floats") else np.uint8
+    if [(view.dtype, view.shape) for view in views] != [(dtype, (count, 3, side, side)) for side in sides]:
+        raise WrongOutput(f"the images are {', '.join(f'{view.dtype} {view.shape}' for view in views)}")
+    if dtype == np.float32 and not (-2.2 < views[0].min() < -1 and 1.5 < views[0].max() < 2.7):
+        raise WrongOutput("the images are not normalised")
+    return views
+
+
+def features(image: Any) -> list[float]:
+    """The brightness, contrast and colourfulness of an image (3, height, width)."""
+    pixels = np.asarray(image)[:, ::3, ::3].astype(np.float32)
+    return [float(pixels.mean()), float(pixels.mean(0).std()), float(pixels.std(0).mean())]
+
+
+def augmented_by_pillow(recipe: str, files: Sequence[Path]) -> dict[int, Any]:
+    """What `batches` returns for the recipe's own transform."""
+    from benchmarks.contenders.transforms import by_pillow
+
+    made = (by_pillow(recipe, files[label % len(files)].read_bytes()) for label in range(COMPARED))
+    return {label: list(map(features, own if recipe == "dino" else [own])) for label, own in enumerate(made)}
+
+
+def _lead(first: Any, second: Any) -> float:
+    """By how much one sample's distribution function exceeds another's, give or take a grey level and a half."""
+    behind = np.searchsorted(np.sort(second), np.sort(first) + 1.5) / len(second)
+    return float((np.arange(1, len(first) + 1) / len(first) - behind).max())
+
+
+def augmentation(kept: Mapping[int, Any], expected: Mapping[int, Any], files: Sequence[Path]) -> float:
+    """The Kolmogorov-Smirnov distance between how two loaders change the photos' features. The worst feature counts."""
+    plain = []
+    for label in kept:
+        with Image.open(files[label % len(files)]) as photo:
+            plain.append([features(np.asarray(photo.convert("RGB")).transpose(2, 0, 1))])
+    sides = [np.abs(np.array([side[label] for label in kept]) - plain).reshape(-1, 3).T for side in (kept, expected)]
+    distance = max(max(_lead(ours, theirs), _lead(theirs, ours)) for ours, theirs in zip(*sides))
+    if distance > AUGMENTATION_TOLERANCE + 2.5 / np.sqrt(len(kept)):
+        raise WrongOutput(f"the images are not augmented as the recipe's are (distance {distance:.2f})")
+    return float(distance)
 
 
 def _small(labels: list[int], metadata: Any, texts: Sequence[str]) -> None:

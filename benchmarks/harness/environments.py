@@ -24,6 +24,7 @@ OFFLINE = {
     "OTEL_SDK_DISABLED": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
     "no_proxy": "127.0.0.1,localhost",
     "NO_PROXY": "127.0.0.1,localhost",
 }
@@ -36,6 +37,8 @@ REQUIREMENTS = {
     "mosaic": ["mosaicml-streaming==0.13.0"],
     "energon": ["megatron-energon==7.4.1"],
     "zephon": ["zephon==0.2.0"],
+    "albumentations": ["albumentations==2.0.8", "webdataset==1.0.2"],
+    "turboloader": ["turboloader==2.39.0"],
 }
 
 

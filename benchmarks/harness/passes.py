@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from benchmarks.contenders import Contender, Job
+from benchmarks.contenders import AUGMENTED, Contender, Job
 from benchmarks.data.dataset import Dataset
 from benchmarks.harness import checks
 
@@ -50,8 +50,10 @@ def convert(contender: Contender, dataset: Dataset, folder: Path) -> None:
 def load(contender: Contender, job: Job) -> None:
     """Import what the job needs."""
     _module(contender)
-    if job.recipe == "own_map":
+    if job.recipe in ("own_map", "floats", *AUGMENTED):
         importlib.import_module("benchmarks.contenders.transforms")
+    if job.recipe == "deit":
+        importlib.import_module("timm.data")
 
 
 def begin(contender: Contender, job: Job) -> float:
@@ -69,7 +71,7 @@ def begin(contender: Contender, job: Job) -> float:
 
 
 def check() -> dict[int, Any]:
-    """Finish and check the pass that `begin` began. Returns the images to compare with Pillow's."""
+    """Finish and check the pass that `begin` began. Returns what is to be compared with Pillow's work."""
     if _Current.contender.role == "limit":
         _count(_Current.first_pass)
     elif _Current.job.recipe == "raw":

@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, Job
+from benchmarks.contenders import AUGMENTED, CONTENDERS, Job
 from benchmarks.harness import checks, memory, passes, tuning
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.environments import NotRun, environment
@@ -49,6 +49,7 @@ class Race:
     thorough: bool = False
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    expected: dict[int, Any] = field(default_factory=dict, init=False)
 
     def prepare(self, bench: Bench) -> None:
         """Install the rivals and convert their data."""
@@ -56,7 +57,7 @@ class Race:
         datasets += [tuning.trial_data(bench, self.job.recipe)] if self.tuned and not bench.quick else []
         datasets += [bench.data.cards()] if self.thorough else []
         for name in self.contenders:
-            if name in bench.contenders and CONTENDERS[name].role == "rival":
+            if name in bench.contenders and "rival" in CONTENDERS[name].role:
                 with suppress(NotRun):  # the race will list it, with the reason
                     environment(CONTENDERS[name].env)
                     for dataset in datasets:
@@ -68,7 +69,7 @@ class Race:
         with ExitStack() as stack:
             for entrant in entrants:
                 entrant.attempt(entrant.settle)
-            for path in self.job.dataset.paths:
+            for path in {path for entrant in entrants for path in entrant.job.dataset.paths}:
                 _warm(path)
             for entrant in entrants:
                 entrant.attempt(entrant.spawn, stack)
@@ -109,7 +110,7 @@ def require_ratio(table: Table, name: str, other: str, at_least: float) -> None:
     """Record a target for one line against another, or against "the fastest rival"."""
     what = f"{name} / {other}"
     if other == "the fastest rival":
-        rivals = [line for line in table.lines if CONTENDERS[line.name].role == "rival" and line.values]
+        rivals = [line for line in table.lines if "rival" in CONTENDERS[line.name].role and line.values]
         if rivals:
             other = max(rivals, key=lambda line: line.median or 0).name
             what += f" ({other}, of the {len(rivals)} that ran)"
@@ -186,7 +187,12 @@ class _Entrant:
         if time.perf_counter() - start < 2 * TURN_SECONDS and not self.race.cold:
             # A loader this fast has filled its queues during the check. No turn may inherit them.
             self._call(passes.rate, 0)
-        if kept:
+        if self.job.recipe in AUGMENTED:
+            files = self.bench.data.photo_files
+            if not self.race.expected:
+                self.race.expected = self.bench.call(checks.augmented_by_pillow, self.job.recipe, files)
+            self.line.columns["distance"] = checks.augmentation(kept, self.race.expected, files)
+        elif kept:
             self.line.columns["pixel error"] = checks.pixels(kept, self.bench.data.photo_files)
 
     def turn(self) -> None:

@@ -69,5 +69,5 @@ def run(bench: Bench) -> Iterator[Table]:
     if cores := table.ratio(total.name, gil.name):
         gil.columns["estimated cores"] = cores
         gil.note += f". An ESTIMATE, from the two times: threads stop scaling at about {cores:.0f} cores"
-    table.require("µs a sample holding the GIL", gil.median, at_most=40)
+    table.require("µs a sample holding the GIL", gil.median, at_most=10)
     yield table

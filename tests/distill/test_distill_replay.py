@@ -67,10 +67,8 @@ def test_the_fused_crop_replays_on_any_layout(shards, recorded, world_size, size
 
 
 def test_the_fused_crop_stays_on_threads_and_fills_its_batch(shards, recorded, monkeypatch):
-    filled, holding = [], BatchBuffers.holding
-    monkeypatch.setattr(
-        BatchBuffers, "holding", lambda room, images: filled.append(holding(room, images)) or filled[-1]
-    )
+    filled, whole = [], BatchBuffers.whole
+    monkeypatch.setattr(BatchBuffers, "whole", lambda *given: filled.append(whole(*given)) or filled[-1])
     pipeline = shards().replay(recorded[0], CROP).to_tuple("jpg", "__values__").batched(16).parallel(2)
     assert len(list(pipeline)) == len(filled) == 3
     assert all(array is not None for array in filled)

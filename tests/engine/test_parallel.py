@@ -95,7 +95,8 @@ def test_errors_in_workers_keep_their_traceback_and_a_death_raises_at_once(urls)
 
     heard = []
     with pytest.raises(sl.WorkerError, match="killed by SIGKILL"):
-        list(sl.shards(urls).map(work, on_error=lambda error: heard.append(error)).batched(1).parallel(2))
+        batches = sl.shards(urls).map(work, on_error=lambda error: heard.append(error)).batched(1)
+        list(batches.parallel(2, mode="processes"))
     assert "this and that" in str(heard[0]) and 'raise Odd("this"' in "".join(traceback.format_exception(heard[0]))
     assert not workers()
 

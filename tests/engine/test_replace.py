@@ -7,7 +7,7 @@ import torch
 from shardsets import jpeg, seeds, stop_after, write_tar
 
 import shardline as sl
-from shardline.sources.image import jpeg as jpeg_module
+from shardline.sources.image.native import _transform
 from shardline.stages.base.buffers import BatchBuffers
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardline.ShardlineWarning")
@@ -24,14 +24,14 @@ def dirty(tmp_path_factory):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_images_are_replaced_inside_their_batchs_own_memory(dirty, workers, monkeypatch):
-    found, prepared, holding, prepare = [], [], BatchBuffers.holding, jpeg_module.prepare
-    monkeypatch.setattr(BatchBuffers, "holding", lambda *given: found.append(holding(*given)) or found[-1])
-    monkeypatch.setattr(jpeg_module, "prepare", lambda *given: prepared.append(1) or prepare(*given))
+    found, decoded, whole, run = [], [], BatchBuffers.whole, _transform.run
+    monkeypatch.setattr(BatchBuffers, "whole", lambda *given: found.append(whole(*given)) or found[-1])
+    monkeypatch.setattr(_transform, "run", lambda *given: decoded.extend(given[1]) or run(*given))
     crop = sl.image.random_resized_crop(16)
     batches = sl.shards(dirty, on_error="replace").decode(jpg=crop).batched(8, pad=True).parallel(workers)
     assert len(batches) == 4
     keys, marks, images = zip(*((b["__key__"], b["__pad__"], b["jpg"]) for b in batches))
-    assert all(array is not None for array in found) and len(found) == 4 and len(prepared) <= 30
+    assert all(array is not None for array in found) and len(found) == 4 and len(decoded) <= 30
     keys = [key for some in keys for key in some]
     good = {s["__key__"]: s["jpg"] for s in sl.shards(dirty, on_error="skip").decode(jpg=crop)}
     assert torch.cat(marks).nonzero().flatten().tolist() == sorted(BAD) and batches.skipped == len(BAD)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.codecs.arrays import Npy
-from shardline.sources.codecs.extensions import as_decoder
+from shardline.sources.codecs.gzipped import Gzipped
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.image import whole
 from shardline.sources.image.fusing import following
@@ -101,7 +101,8 @@ def _mask(value: Any, path: str, limits: Limits) -> Any:
     value = value["bytes"] if isinstance(value, Mapping) and "bytes" in value else value
     if isinstance(value, bytes):
         is_array = value.startswith(b"\x93NUMPY") or path.lower().endswith(".npy.gz")
-        value = as_decoder(path, Npy() if is_array else whole.tensor(None)).decode(value, 0, limits)
+        decoder = Npy() if is_array else whole.tensor(None)
+        value = (Gzipped(decoder) if path.lower().endswith(".gz") else decoder).decode(value, 0, limits)
     elif hasattr(value, "getbands"):
         value = np.atleast_3d(np.asarray(value)).transpose(2, 0, 1)
     try:
