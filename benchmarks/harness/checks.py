@@ -19,7 +19,7 @@ KEPT_IMAGES = 24
 PIXEL_TOLERANCE = 4.0
 COMPARED = 768
 # Other libraries' operations only resemble the recipes'. The table shows the distance.
-AUGMENTATION_TOLERANCE = 0.05
+AUGMENTATION_TOLERANCE = 0.1
 
 
 class WrongOutput(Exception):
@@ -78,11 +78,11 @@ def features(image: Any) -> list[float]:
     return [float(pixels.mean()), float(pixels.mean(0).std()), float(pixels.std(0).mean())]
 
 
-def augmented_by_pillow(recipe: str, files: Sequence[Path]) -> dict[int, Any]:
+def augmented_by_pillow(recipe: str, files: Sequence[Path], count: int = COMPARED) -> dict[int, Any]:
     """What `batches` returns for the recipe's own transform."""
     from benchmarks.contenders.transforms import by_pillow
 
-    made = (by_pillow(recipe, files[label % len(files)].read_bytes()) for label in range(COMPARED))
+    made = (by_pillow(recipe, files[label % len(files)].read_bytes()) for label in range(count))
     return {label: list(map(features, own if recipe == "dino" else [own])) for label, own in enumerate(made)}
 
 

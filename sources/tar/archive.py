@@ -15,14 +15,19 @@ from shardline.sources.tar import _scan
 
 BLOCK = 512
 NO_END = 1 << 62
-RUN_BYTES, _SHORTEST_RUN, _ALL_RUNS = 2 << 20, 128 << 10, 32 << 20
+RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN, _ALL_RUNS = 2 << 20, 128 << 10, 8 << 20, 32 << 20
+_RUN_MEMBERS = 256
 
 _connected: weakref.WeakSet[Archive] = weakref.WeakSet()
 
 
-def run_bytes() -> int:
-    """How much of a tar to make into samples at a time. The tars that are being read share one budget."""
-    return min(max(_ALL_RUNS // max(len(_connected), 1), _SHORTEST_RUN), RUN_BYTES)
+def run_bytes(member_bytes: int = 0) -> int:
+    """How much of a tar to make into samples at a time. The tars that are being read share one budget.
+
+    Each run costs the same time in Python, so one of large members is longer.
+    """
+    wanted = min(max(member_bytes * _RUN_MEMBERS, RUN_BYTES), _LONGEST_RUN)
+    return min(max(_ALL_RUNS // max(len(_connected), 1), _SHORTEST_RUN), wanted)
 
 
 def padded(size: int) -> int:

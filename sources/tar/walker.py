@@ -108,11 +108,12 @@ class Walker:
         return None if self._archive.stop == 0 or is_header(head) else damage.impostor(head)
 
     def _events(self) -> Iterator[Event]:
-        stop, need = self._archive.stop, BLOCK
+        stop, need, member_bytes = self._archive.stop, BLOCK, 0
         while self.position != stop:
             start = self.position
-            found, self.position, nbytes, status, detail = self._walk(need)
+            found, self.position, nbytes, status, detail = self._walk(need, run_bytes(member_bytes))
             if found:
+                member_bytes = nbytes // len(found)
                 yield Batch(_with_checksums(found) if self._load == "checksum" else found, nbytes)
             if status == _scan.SHORT and self.position != stop:
                 if self.position == start and detail - start <= need:
@@ -132,9 +133,8 @@ class Walker:
                 yield from self._oversize(*detail)
         yield Boundary(self.position)
 
-    def _walk(self, need: int) -> tuple[list[Member], int, int, int, Any]:
+    def _walk(self, need: int, span: int) -> tuple[list[Member], int, int, int, Any]:
         source, limits, keep = self._source, self._options.limits, self._load != "nothing"
-        span = run_bytes()
         whole_block = self._archive.stop is not None and self._archive.stop - self.position <= 2 * span
         window = source.window(self.position, need)
         try:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from PIL import Image
 from shardsets import make_shards
+from sklearn.datasets import load_sample_image
 
 sys.path.append(str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
@@ -51,6 +52,20 @@ def test_wrong_batches_are_rejected(batches, message):
     assert checks.batches([images(3, 1, 7, 5), images(2, 0, 6, 4)], JOB) == {}
     with pytest.raises(checks.WrongOutput, match=message):
         checks.batches(batches, JOB)
+
+
+@pytest.mark.slow
+def test_a_loader_that_only_crops_does_not_pass_for_dino(tmp_path):
+    files = [tmp_path / f"{name}.jpg" for name in ("china", "flower")]
+    for file in files:
+        Image.fromarray(load_sample_image(file.name)).resize((120, 90)).save(file)
+    cropped, jittered, again = (
+        {label: views[:1] for label, views in checks.augmented_by_pillow(recipe, files, 300).items()}
+        for recipe in ("clip", "dino", "dino")
+    )
+    assert checks.augmentation(again, jittered, files) < 0.2
+    with pytest.raises(checks.WrongOutput, match="not augmented"):
+        checks.augmentation(cropped, jittered, files)
 
 
 def test_small_samples_must_be_decoded():

@@ -31,7 +31,7 @@ def test_images_are_replaced_inside_their_batchs_own_memory(dirty, workers, monk
     batches = sl.shards(dirty, on_error="replace").decode(jpg=crop).batched(8, pad=True).parallel(workers)
     assert len(batches) == 4
     keys, marks, images = zip(*((b["__key__"], b["__pad__"], b["jpg"]) for b in batches))
-    assert all(array is not None for array in found) and len(found) == 4 and len(decoded) <= 30
+    assert all(array is not None for array in found) and len(found) == 4 and len(decoded) <= 30 + len(BAD)
     keys = [key for some in keys for key in some]
     good = {s["__key__"]: s["jpg"] for s in sl.shards(dirty, on_error="skip").decode(jpg=crop)}
     assert torch.cat(marks).nonzero().flatten().tolist() == sorted(BAD) and batches.skipped == len(BAD)

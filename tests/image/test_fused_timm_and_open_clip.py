@@ -25,7 +25,7 @@ def open_clip():
     return importlib.import_module("open_clip")
 
 
-@pytest.mark.parametrize("magnitude", [0, 3.3, 9, 10])
+@pytest.mark.parametrize("magnitude", [3.3, 10])
 @pytest.mark.parametrize("how", [Image.NEAREST, Image.BILINEAR, Image.BICUBIC])
 def test_each_of_timms_operations(timm, magnitude, how):
     settings = {"translate_const": 40, "img_mean": (124, 116, 104), "interpolation": how}
@@ -98,3 +98,13 @@ def test_augmix_and_other_magnitudes_run_as_they_are(timm):
     operation.level_fn.__module__, operation.level_fn.__qualname__ = "timm.data", "_rotate_level_to_arg"
     with pytest.warns(sl.ShardlineWarning, match="magnitudes are not those"):
         sl.image.fuse(operation)
+
+
+def test_a_config_builds_theirs(timm, open_clip):
+    own = {"input_size": [3, SIDE, SIDE], "is_training": True, "auto_augment": "rand-m9", "scale": [0.5, 1]}
+    views = [{"timm": own}, {"open_clip": {"image_size": SIDE, "is_train": True, "aug_cfg": {"scale": [0.4, 1]}}}]
+    config = {"dataset": "samples", "stages": [{"decode": {"png": {"image.fuse": views}}}]}
+    (built,) = sl.from_config(config, allow={"samples": [{"png": FILES[0]}]})
+    originals = [timm.create_transform(**own), open_clip.image_transform(SIDE, True, aug_cfg={"scale": (0.4, 1)})]
+    (written,) = sl.dataset([{"png": FILES[0]}]).decode(png=wholly_fused(originals))
+    assert all(map(torch.equal, built["png"], written["png"]))

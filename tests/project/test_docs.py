@@ -51,7 +51,12 @@ def in_a_folder_with_data(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def with_its_needs(page):
+    needs_more = re.search("^import (timm|open_clip)", "".join(blocks(page)), re.MULTILINE)
+    return pytest.param(page, id=page.name, marks=[pytest.mark.trainers] if needs_more else [])
+
+
+@pytest.mark.parametrize("page", [with_its_needs(page) for page in PAGES if blocks(page)])
 def test_the_code_on_a_page_runs(page):
     if "install()" in "".join(blocks(page)):  # It changes what `import webdataset` means, for good.
         subprocess.run([sys.executable, "-c", "\n".join(blocks(page))], check=True)

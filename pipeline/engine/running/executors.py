@@ -136,7 +136,9 @@ class Threads(_Pool):
             self._jobs.put(lambda _: self._deliver(task, runner.run(program, items)))
             return task
         (group,), buffers = items.values, runner.buffers(program, items)
-        step = min(max(len(group) // (2 * self.size), 4), SLICE)
+        # Images that go straight into their batch need no cache. Each slice must take the GIL, so those have few.
+        direct = program.member_calls[0].in_batch
+        step = max(-(-len(group) // self.size) if direct else min(len(group) // (2 * self.size), SLICE), 4)
         starts, lock, slices = range(0, len(group), step), threading.Lock(), dict[int, Outcome]()
         # The encoded samples are to be freed slice by slice, so only the jobs may refer to them.
         items, self._slices = items.holding([None]), len(starts)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from shardline.engine.running.chunks import Chunk, Chunks
 
 READER = "shardline-read"
-_TRIM_BYTES = 16 << 20
+_TRIM_BYTES, _CHEAP_WINDOW_BYTES = 16 << 20, 64 << 20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -29,14 +29,15 @@ class Heaps:
 
     def __init__(self) -> None:
         self.window = self._items_left = 0
-        self._untrimmed = 0.0
+        self._untrimmed = self.window_bytes = 0.0
         self._reader: threading.Thread | None = None
 
     def note(self, items: int, nbytes: float) -> None:
         """Hear of items that this thread has read."""
+        self.window_bytes = self.window * nbytes / items if items else self.window_bytes
         before, self._reader = self._reader, threading.current_thread()
-        # Living threads that take turns are lanes, each of which keeps to its heap.
-        if before not in (None, self._reader) and not (_reads(before) and _reads(self._reader)):
+        # Each lane's thread keeps to its heap, and one that starts after a pause inherits that of the one that ended.
+        if before and before is not self._reader and {before.name, self._reader.name} != {READER}:
             self._items_left = 2 * self.window  # By then, all that the other thread read is gone.
         if self._items_left > 0:
             self._items_left -= items
@@ -46,13 +47,9 @@ class Heaps:
                 _trim(0)
 
 
-def _reads(thread: threading.Thread | None) -> bool:
-    return thread is not None and thread.name == READER and thread.is_alive()
-
-
-# Samples that are scanned but not yet taken. Small enough to stay in the processor's cache; what hides
-# a network's latency is the storage's own read-ahead.
-_BUDGET = 8 << 20
+# Samples that are scanned but not yet taken: enough for a shuffle window's next piece. What hides a network's
+# latency is the storage's own read-ahead.
+_BUDGET = 16 << 20
 _LINGER_SECONDS = 0.2
 # The consumer reads for itself while it waits this many times as long as it works, over so many seconds.
 _WAITING, _MEMORY_SECONDS = 3, 0.25
@@ -201,8 +198,9 @@ class Prefetcher:
         self._waiting, self._slack, self.in_caller = 0.0, _SLACK_SECONDS, True
 
     def begin_pass(self) -> None:
-        """Give reading without a thread a new chance."""
-        self._slack, self.in_caller = _SLACK_SECONDS, self._waiting >= 0
+        """Give reading without a thread a new chance, unless a large window would have to move to another heap."""
+        if self.in_caller or self.heaps.window_bytes < _CHEAP_WINDOW_BYTES:
+            self._slack, self.in_caller = _SLACK_SECONDS, self._waiting >= 0
 
     def note_read(self, seconds: float, nbytes: float) -> None:
         """Hear how long the consumer took to read a chunk."""
