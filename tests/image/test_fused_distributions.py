@@ -6,6 +6,7 @@ from fusing_kit import SIDE, assert_same_distribution, least_p_value
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+pytestmark = pytest.mark.slow
 BICUBIC = v1.InterpolationMode.BICUBIC
 NORMALIZE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -65,13 +66,12 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("api", [v1, pytest.param(v2, marks=pytest.mark.slow)], ids=["v1", "v2"])
+@pytest.mark.parametrize("api", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_has_its_originals_distribution(recipe, api):
     assert_same_distribution(RECIPES[recipe](api))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"scale": (0.2, 1)}, {"jitter": 0.5}, {"grey": 0.35}, {"solarize": 0.05}, {"hue": 0.2}], ids=str
 )

@@ -115,6 +115,7 @@ def nearest_errors(transform, takes, draws):
     return max(distances.min(0).values.max(), distances.min(1).values.max())
 
 
+@pytest.mark.slow
 @EITHER_API
 @EITHER_INPUT
 @pytest.mark.parametrize(
@@ -124,12 +125,14 @@ def test_each_operation_of_rand_augment(api, takes, magnitude, how, fill):
     assert nearest_errors(api.RandAugment(1, magnitude, interpolation=how, fill=fill), takes, 220) < 1
 
 
+@pytest.mark.slow
 @EITHER_API
 @EITHER_INPUT
 def test_each_operation_of_trivial_augment(api, takes):
     assert nearest_errors(api.TrivialAugmentWide(num_magnitude_bins=2, interpolation=BILINEAR), takes, 450) < 1
 
 
+@pytest.mark.slow
 @EITHER_API
 @pytest.mark.parametrize("policy", list(v1.AutoAugmentPolicy))
 def test_each_operation_of_auto_augment(api, policy):
