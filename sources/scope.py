@@ -1,9 +1,14 @@
-"""Which call of user code the engine is making on this thread, for the decoders that such code calls."""
+"""Which call of user code the engine is making on this thread, and the global generators that such code draws from."""
 
 from __future__ import annotations
 
+import random
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
+
+import numpy as np
 
 from shardline.sources.limits import Limits
 
@@ -12,6 +17,7 @@ class Caller(Protocol):
     """What a decoder needs of `stages.base.randomness.Scope`."""
 
     limits: Limits
+    seeds_globals: bool
 
     def seed_for(self, decoder: Any, data: bytes) -> int:
         """The seed for one more call of such a decoder on `data`."""
@@ -22,3 +28,43 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+class GlobalGenerators:
+    """Those of `random`, NumPy, and torch on the CPU."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch.default_generator
+
+    def seed(self, seed: int) -> None:
+        """All three are Mersenne Twisters: one seed for them all would give one stream."""
+        random.seed(seed)
+        np.random.seed(seed >> 32)
+        self._torch.manual_seed(seed & 0xFFFFFFFF)
+
+    def states(self) -> Any:
+        """What `restore` takes."""
+        return random.getstate(), np.random.get_state(legacy=False), self._torch.get_state()
+
+    def restore(self, states: Any) -> None:
+        """Go back to earlier states."""
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        self._torch.set_state(states[2])
+
+
+@contextmanager
+def globals_seeded(seed: int) -> Iterator[None]:
+    """Let the global generators follow `seed` for a while, unless this is a pool's thread, which shares them."""
+    if current.scope is not None and not current.scope.seeds_globals:
+        yield
+        return
+    generators = GlobalGenerators()
+    states = generators.states()
+    generators.seed(seed)
+    try:
+        yield
+    finally:
+        generators.restore(states)

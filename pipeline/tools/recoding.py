@@ -50,20 +50,21 @@ class Recoding:
                     f"The fields {origins[name]!r} and {field!r} of {sample['__key__']!r} would both become {name!r}. "
                     "Name the images to store with pixel_fields (--pixel-fields), or choose the other format."
                 )
+            may_be_mask = bool(stem) or sum(other.lower().rpartition(".")[2] in _IMAGES for other in sample) > 1
             is_changed = stored or (self.max_side and extension in _IMAGES)
-            changed[name] = self._recoded(data, bool(stored), place(field)) if is_changed else data
+            changed[name] = self._recoded(data, bool(stored), may_be_mask, place(field)) if is_changed else data
         if self.pixel_fields and changed.keys() == sample.keys() and not {*self.pixel_fields} & sample.keys():
             message = f"Some samples have none of the pixel_fields {self.pixel_fields}, so their images stay encoded."
             warnings.warn(message, ShardlineWarning, stacklevel=1)
         return changed
 
-    def _recoded(self, data: bytes, stored: bool, place: str) -> bytes:
+    def _recoded(self, data: bytes, stored: bool, may_be_mask: bool, place: str) -> bytes:
         from shardline.sources.image.encoding import shrink, stored_pixels
 
         try:
             if stored:
                 return stored_pixels(data, str(self.pixels), self.max_side)
-            return shrink(data, self.max_side or 0, self.quality)
+            return shrink(data, self.max_side or 0, self.quality, may_be_mask)
         except (DataError, OSError, ValueError) as error:
             message = f"{place} cannot be {'decoded' if stored else 'shrunk'}, and is packed as it is: {error}"
             warnings.warn(message, ShardlineWarning, stacklevel=1)

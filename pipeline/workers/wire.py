@@ -67,6 +67,21 @@ def pack(message: Any) -> list[Any]:
     return pieces
 
 
+class _ClassesByName(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and value.__module__ != "builtins":
+            raise pickle.PicklingError(f"{value!r} cannot be copied within its own process")
+        return reduced
+
+
+def private_copy(value: Any) -> Any:
+    """What a worker would get of `value`. It raises for a class of a script's own, which loading would overwrite."""
+    pieces = _Pieces()
+    _ClassesByName(pieces, protocol=5).dump(value)
+    return pickle.loads(b"".join(pieces))
+
+
 class Portable(NamedTuple):
     """An exception in a form that survives pickling: the original if it can, and its traceback."""
 

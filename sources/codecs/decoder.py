@@ -33,9 +33,9 @@ class Decoder:
         return False
 
     @property
-    def gives_floats(self) -> bool:
-        """Whether it may give images that are floats already."""
-        return False
+    def float_images(self) -> Sequence[int]:
+        """For each image that it may give as floats already, the number of channels."""
+        return ()
 
     @property
     def companions(self) -> Mapping[str, bool]:

@@ -114,11 +114,12 @@ def stored_pixels(data: bytes, kind: str, max_side: int | None) -> bytes:
     return encode_npy(np.asarray(image)) if kind == "npy" else _save(image, "PPM")
 
 
-def shrink(data: bytes, max_side: int, quality: int = 90) -> bytes:
+def shrink(data: bytes, max_side: int, quality: int = 90, may_be_mask: bool = False) -> bytes:
     """The image, upright and in its own format, with no side longer than `max_side`.
 
     An image that already fits is returned as it is. `quality` is for JPEG and WebP. A palette image
-    keeps its indices, by taking the nearest pixel. Only the first frame of an animation is kept.
+    keeps its indices, by taking the nearest pixel. So does one that `may_be_mask`, if it is lossless and made of flat
+    regions. Only the first frame of an animation is kept.
     """
     if max_side < 1 or not 1 <= quality <= 100:
         raise UsageError(f"max_side must be positive and quality 1 to 100, not {max_side} and {quality}.")
@@ -129,21 +130,33 @@ def shrink(data: bytes, max_side: int, quality: int = 90) -> bytes:
         raise DataError(f"{kind} images are read, but not written.")
     samples = deep.read(data, Limits())
     if samples is not None:
-        return encode_image(_shrink_bands(samples.values, target), kind)
+        return encode_image(_shrink_bands(samples.values, target, may_be_mask and _is_flat(samples.values)), kind)
     image = pil(None)(data)
-    if image.mode[0] == "I":
+    is_mask = may_be_mask and kind not in ("JPEG", "MPO") and _is_flat(np.asarray(image))
+    if is_mask:
+        image = image.resize(target, require("PIL.Image", "image").Resampling.NEAREST)
+    elif image.mode[0] == "I":
         image = require("PIL.Image", "image").fromarray(
             _shrink_bands(np.asarray(image, np.uint16)[..., None], target)[..., 0]
         )
     else:
         image = image.resize(target, require("PIL.Image", "image").Resampling.BICUBIC)
     if kind in ("JPEG", "MPO", "WEBP"):
-        return _save(image, "WEBP" if kind == "WEBP" else "JPEG", quality=quality, lossless=False)
+        return _save(image, "WEBP" if kind == "WEBP" else "JPEG", quality=quality, lossless=is_mask)
     return _save(image, kind)
 
 
-def _shrink_bands(samples: NDArray[Any], target: tuple[int, int]) -> NDArray[Any]:
+def _is_flat(samples: NDArray[Any]) -> bool:
+    """Whether most pixels equal their left neighbour, as in a mask and in no photo."""
+    same = np.atleast_3d(samples[:, 1:] == samples[:, :-1]).all(2)
+    return bool(same.sum() >= 0.75 * same.size)
+
+
+def _shrink_bands(samples: NDArray[Any], target: tuple[int, int], nearest: bool = False) -> NDArray[Any]:
     """Bilinear, band by band in floating point, which cannot overshoot the dtype's range."""
+    if nearest:
+        rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(samples.shape, target[::-1]))
+        return samples.take(rows, 0).take(columns, 1)
     module = require("PIL.Image", "image")
     bands = [module.fromarray(band.astype(np.float32)) for band in np.moveaxis(samples, 2, 0)]
     small = np.stack([np.asarray(band.resize(target, module.Resampling.BILINEAR)) for band in bands], axis=2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ import numpy as np
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
-from shardline.sources.scope import current
+from shardline.sources.scope import GlobalGenerators, current
 from shardline.stages.base.buffers import Group
 from shardline.stages.base.items import Items
 
@@ -38,21 +37,14 @@ class Scope:
         self.grouped, self._turn = False, 0
         self._draws: _Draws | None = None
         self.generator: np.random.Generator | None = None
-        self._torch: Any = None
+        self.seeds_globals, self._globals = seeds_globals, GlobalGenerators() if seeds_globals else None
         self._own: Any = None
-        if seeds_globals:
-            import torch
-
-            self._torch = torch.default_generator
 
     def reseed(self, seed: int) -> None:
         """Start on the sample that has this seed."""
         self.seed, self.generator, self._draws = seed, None, None
-        if self._torch is not None:
-            # All three are Mersenne Twisters: one seed for them all would give one stream.
-            random.seed(seed)
-            np.random.seed(seed >> 32)
-            self._torch.manual_seed(seed & 0xFFFFFFFF)
+        if self._globals:
+            self._globals.seed(seed)
 
     def next_turn(self) -> None:
         """A generator, which has one seed for all its samples, has taken or given one."""
@@ -92,13 +84,11 @@ class Scope:
             self._restore(callers)
 
     def _states(self) -> Any:
-        return self._torch and (random.getstate(), np.random.get_state(legacy=False), self._torch.get_state())
+        return self._globals and self._globals.states()
 
     def _restore(self, states: Any) -> None:
-        if states:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            self._torch.set_state(states[2])
+        if self._globals and states:
+            self._globals.restore(states)
 
 
 class _Draws:

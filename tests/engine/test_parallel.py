@@ -187,3 +187,29 @@ def test_the_caller_works_until_the_processes_have_started(tmp_path):
 @pytest.mark.parametrize("options", [{"mode": "processes"}, {"init": print}], ids=["mode", "init"])
 def test_it_does_not_where_processes_were_asked_for(options):
     assert os.getpid() not in set(sl.mock(None, 4).map(lambda _: os.getpid()).parallel(1, **options))
+
+
+def test_it_does_not_under_autocast():
+    with torch.autocast("cpu"):
+        products = sl.mock(None, 4).map(lambda _: (torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+        assert set(products.parallel(1)) == {torch.float32}
+
+
+def test_a_scripts_own_class_is_left_alone_and_a_thread_may_outlive_the_main_one():
+    script = """
+import threading, torch, shardline as sl
+
+class Scale:
+    def __call__(self, value):
+        return value * SCALE
+
+SCALE, scaled = 1, sl.dataset([2]).map(Scale()).parallel(1)
+first = list(scaled)
+SCALE = 10
+print(first, Scale()(2), flush=True)
+scaled.close()
+batches = sl.mock(torch.zeros(3, 2, 2, dtype=torch.uint8), 4).batched(2).parallel(1).to_device("cpu", normalize="unit")
+len(list(batches))
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(list(batches))))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[2] 20\n2\n"

@@ -117,3 +117,29 @@ def test_a_mask_that_does_not_fit_is_an_error(field, message):
 def test_nothing_follows_through_an_unknown_step():
     with pytest.raises(sl.UsageError, match="cannot follow the image through RandomPerspective"):
         sl.image.fuse(v2.Compose([v2.Resize(9), v2.RandomPerspective()]), masks="m")
+
+
+def test_a_dtype_for_each_type():
+    dtypes = {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}
+    (sample,) = moved(
+        v2.Compose([v2.ToImage(), v2.Resize(9), v2.ToDtype(dtypes, scale=True)]), scene(), masks="seg.png"
+    )
+    assert (sample["png"].dtype, sample["png"].max(), sample["seg.png"].dtype) == (torch.float32, 1, torch.int64)
+
+
+def test_boxes_in_a_list_of_objects():
+    sample = {"png": scene()["png"], "objects": [{"bbox": [20, 10, 40, 30], "kind": 3}]}
+    (sample,) = moved(v2.Resize(45), sample, boxes="objects/bbox", box_format="xywh")
+    assert [(each["bbox"].tolist(), each["kind"]) for each in sample["objects"]] == [([10, 5, 20, 15], 3)]
+
+
+@pytest.mark.parametrize("box", [[100, 160, 280, 250], [50, 50, 10, 10]])
+def test_boxes_of_another_size_or_format_are_noticed(box):
+    with pytest.warns(sl.ShardlineWarning, match="Check box_format"):
+        moved(v2.Resize(9), {"png": scene()["png"], "b": [box]}, boxes="b")
+
+
+def test_mixing_refuses_to_leave_a_mask_behind():
+    batches = sl.dataset([scene() | {"cls": 1}] * 2).decode(png=sl.image.fuse(v2.Resize(9), masks="seg.png")).batched(2)
+    with pytest.raises(sl.UsageError, match="no longer fits"):
+        list(batches.to_device("cpu", mix=sl.distill.Mixup(label="cls", image="png")))

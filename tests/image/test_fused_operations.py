@@ -5,6 +5,7 @@ import torch
 from fusing_kit import mean_error, original, wholly_fused
 from photos import photo, saved
 from torchvision import transforms as v1
+from torchvision.models import ResNet50_Weights
 from torchvision.transforms import InterpolationMode, v2
 
 NEAREST, EXACT = InterpolationMode.NEAREST, InterpolationMode.NEAREST_EXACT
@@ -191,3 +192,7 @@ def test_the_closing_steps_give_the_same_type_and_values(steps):
 def test_a_transform_that_makes_no_tensor_is_given_one(steps):
     transform = v1.Compose(steps)
     assert mean_error(wholly_fused(transform)(FILES[0], 0), original(transform, FILES[0], "tensor")) < 1 / 255 / 0.25
+
+
+def test_the_preset_of_a_pretrained_classifier():
+    assert max(errors(ResNet50_Weights.DEFAULT.transforms())) * 0.225 * 255 < 1

@@ -71,6 +71,21 @@ def test_a_function_of_the_users_sees_finished_tensors():
         assert torch.equal(joined(pipeline.to_device("cpu")), -whole)
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_dtype_is_for_the_fused_images_alone(device, on_error):
+    def first(transform, other, **options):
+        samples = decoded(transform, [SAMPLES[0] | {"other": other}] * 2, on_error=on_error)
+        batch = next(iter(samples.batched(2).to_device(device, dtype=torch.bfloat16, **options)))
+        return batch["jpg"].dtype, batch["other"].dtype
+
+    grey, flow = v1.Compose([v1.Resize((8, 8)), v1.Grayscale(), v1.ToTensor()]), torch.zeros(3, 24, 24)
+    assert first(grey, flow) == first(ERASING, flow[:1]) == (torch.bfloat16, torch.float32)
+    assert first(ERASING, flow, images=["jpg"]) == (torch.bfloat16, torch.float32)
+    with pytest.raises(sl.UsageError, match="cannot tell which"):
+        first(ERASING, flow)
+
+
 def test_normalising_twice_is_refused():
     with pytest.raises(sl.UsageError, match="only once"):
         next(iter(decoded(ERASING).batched(4).to_device("cpu", normalize="imagenet")))
@@ -212,6 +227,7 @@ def test_a_config_builds_it():
         ({"torchvision": [{"Resize": {"sise": 3}}]}, "size"),
         ({"torchvision": ["Resize"]}, "size"),
         ({"torchvision": [{"Lambda": "os.system"}]}, "no step"),
+        ({"torchvision": [{"ColorJitter": [0.4, 0.4]}]}, "one argument or several"),
         ("smal", "small"),
     ]:
         with pytest.raises(sl.UsageError, match=message):

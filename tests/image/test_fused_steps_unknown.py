@@ -100,3 +100,28 @@ def test_a_decoded_image_is_refused():
 def test_an_image_that_is_too_small_is_an_error_as_in_the_original():
     with pytest.raises(sl.DataError, match="90 x 70 image is too small"):
         wholly_fused(v1.RandomCrop(80))(DATA, 0)
+
+
+@pytest.mark.filterwarnings("ignore:These steps")
+def test_its_draw_is_shared_by_fields_and_not_by_views():
+    transform = v1.Compose([v1.RandomCrop(20), v1.RandomPerspective(p=1)])
+    state, fused = torch.get_rng_state(), sl.image.fuse(transform)
+    (sample,) = sl.dataset([{"a.png": DATA, "b.png": DATA}]).decode(png=fused)
+    assert torch.equal(sample["a.png"], sample["b.png"]) and torch.equal(fused(DATA, 3), fused(DATA, 3))
+    assert not torch.equal(*sl.image.fuse([v1.RandomPerspective(p=1)] * 2)(DATA, 3))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:These steps")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.functional.pil_to_tensor, v2.CenterCrop(32), torch.clone, v2.ToDtype(torch.float32, scale=True)],
+        [v1.Lambda(v1.functional.to_tensor), v1.CenterCrop(32), v1.Normalize(0.5, 0.5)],
+        [v2.FiveCrop(20), v2.Resize(9), lambda crops: crops[3]],
+        [edges, v2.CenterCrop(32), edges, v2.RandomInvert(1)],
+    ],
+)
+def test_what_it_gives_goes_on_as_it_is(steps):
+    transform = v2.Compose(steps)
+    assert mean_error(sl.image.fuse(transform)(DATA, 0), original(transform, DATA)) < 1e-6

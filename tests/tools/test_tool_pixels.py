@@ -9,6 +9,7 @@ from PIL import Image
 from tool_kit import read_back, run, write_files
 
 import shardline as sl
+from shardline.sources.image.encoding import encode_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
 
@@ -58,3 +59,12 @@ def test_a_field_that_is_not_there_is_noticed(tmp_path):
     write_files(tmp_path / "in", FILES)
     with pytest.warns(sl.ShardlineWarning, match="none of the pixel_fields"):
         sl.tools.pack(tmp_path / "in", tmp_path / "out", pixels="ppm", pixel_fields="jpg", workers=1)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("png", np.uint8), ("png", np.uint16), ("tiff", np.int32)])
+def test_a_shrunk_mask_has_no_new_classes(tmp_path, kind, dtype):
+    classes = np.kron(np.array([[0, 7], [15, 0]], dtype), np.ones((15, 20), dtype))
+    write_files(tmp_path / "in", {"a.jpg": saved("JPEG"), f"a.{kind}": encode_image(classes, kind)})
+    sl.tools.pack(tmp_path / "in", tmp_path / "out", max_side=13, workers=1)
+    mask = sl.image.tensor(None)(read_back(tmp_path / "out")[0][kind]).numpy()
+    assert mask.shape == (1, 10, 13) and np.unique(mask).tolist() == [0, 7, 15]

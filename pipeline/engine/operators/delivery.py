@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -108,7 +108,7 @@ class OnDevice(Operator):
     def chunks(self, at: Position) -> Chunks:
         stage, before = self.node.stage, list(self.node.walk())
         steps = [step for node in before for step in (*node.member_steps, *node.steps)]
-        floats = any(decoder.gives_floats for step in steps for decoder in step.work.chosen_decoders().values())
+        floats = [each for step in steps for own in step.work.chosen_decoders().values() for each in own.float_images]
         has_work = stage.normalize or stage.dtype or stage.mix or any(node.leaves_unfinished for node in before)
         aside = bool(stage.is_cpu and has_work and self.reader.plan.workers and not self.node.promises.live_source)
         mover, error, ended = mover_for(stage, floats), None, False
@@ -119,7 +119,7 @@ class OnDevice(Operator):
                     chunk, error = stream.gather(1)
                     if chunk:
                         send = partial(self._send, mover, chunk.items)
-                        arrival = partial(_arrival, thread.submit(send)) if aside else send()
+                        arrival = _aside(thread, send) if aside else send()
                         coming.append((chunk._replace(items=chunk.items.holding([None])), arrival))
                         del send, arrival
                     ended = not chunk
@@ -141,5 +141,10 @@ class OnDevice(Operator):
         return arrival
 
 
-def _arrival(sent: Future[Callable[[], Any]]) -> Any:
-    return sent.result()()
+def _aside(thread: ThreadPoolExecutor, send: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
+    try:
+        sent = thread.submit(send)
+    except RuntimeError:  # The main thread has ended, and with it all such pools.
+        thread.shutdown()
+        return send()
+    return lambda: sent.result()()

@@ -148,7 +148,7 @@ class Node:
         device, steps = self.placement.device, self.member_steps[self.first_in_batch :]
         if device is None or len(self.steps) != 1 or any(isinstance(step.work, Augmenting) for step in steps):
             return False
-        gives_floats = any(decoder.gives_floats for step in steps for decoder in step.work.chosen_decoders().values())
+        gives_floats = any(decoder.float_images for step in steps for decoder in step.work.chosen_decoders().values())
         return gives_floats and (self.pool == "processes" or not device.is_cpu)
 
     def walk(self) -> Iterator[Node]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,7 +20,7 @@ from shardline.stages.base.items import Items
 from shardline.stages.base.stage import PipelineStage
 from shardline.stages.parallel import Parallel
 from shardline.workers.launch import Workers
-from shardline.workers.wire import Portable, pack
+from shardline.workers.wire import Portable, pack, private_copy
 
 _MOST_COPIED = 64 << 20  # The caller makes no copy of stages that hold more bytes.
 
@@ -189,8 +188,8 @@ class Processes(_Pool):
         self._workers.start(self.size, pieces, imports=["torch"])  # Its generator is seeded for user code.
         super().start()
         if self._may_stand_in and sum(memoryview(piece).nbytes for piece in pieces) <= _MOST_COPIED:
-            with suppress(Exception):  # The workers will say why it cannot be loaded.
-                stages, _, seconds = pickle.loads(b"".join(pieces)).args
+            with suppress(Exception):  # Without a copy, the caller waits.
+                stages, _, seconds = private_copy(self._set_up).args
                 self._stand_in = Runner(stages, BufferPool(), seeds_globals=True), Watchdog(stages, seconds)
                 self._stand_in[1].start()
 
@@ -202,8 +201,7 @@ class Processes(_Pool):
     def result(self, task: Task) -> Outcome:
         if self._workers.started.is_set():
             self._stand_down()
-        # Seeding the global generators on another thread would disturb the training loop's.
-        if (stand_in := self._stand_in) and threading.current_thread() is threading.main_thread():
+        if (stand_in := self._stand_in) and _is_like_a_worker():
             for request in task.claim():
                 task.outcome = stand_in[0].run(*request)
         return super().result(task)
@@ -235,6 +233,18 @@ class Processes(_Pool):
         self._workers.close()
         self._stand_down()
         super().close()
+
+
+def _is_like_a_worker() -> bool:
+    """Whether user code would behave on this thread as in a new process, and may seed the global generators."""
+    import torch
+
+    return (
+        threading.current_thread() is threading.main_thread()
+        and torch.is_grad_enabled()
+        and not (torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu"))
+        and (torch.get_default_dtype(), torch.get_default_device().type) == (torch.float32, "cpu")
+    )
 
 
 def _set_up(

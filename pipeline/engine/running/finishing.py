@@ -13,7 +13,7 @@ from shardline.sources.errors import UsageError
 from shardline.sources.hashing import derive
 from shardline.sources.image.native import _transform
 from shardline.stages.base.buffers import BufferPool
-from shardline.stages.collate import typed_like
+from shardline.stages.collate import torchvision_type, typed_like
 from shardline.stages.distill.mixing import Mixup, draw_mixing, image_field
 
 OnTensor = Callable[[torch.Tensor], torch.Tensor]
@@ -63,6 +63,9 @@ def mixed_batch(mix: Mixup, batch: Any, seed: int, copy: OnTensor, made: OnTenso
             f"mix needs batches that are dicts or tuples of images and labels, not {type(batch).__name__}."
         )
     fields = dict(batch if isinstance(batch, Mapping) else enumerate(batch))
+    for name, value in fields.items():
+        if torchvision_type(value) in ("Mask", "BoundingBoxes", "KeyPoints"):
+            raise UsageError(f"mix would leave {name!r} as it is, so that it no longer fits its image. Leave one out.")
     name = image_field(mix, fields, axes=4)
     images, labels = fields[name], fields[mix.label]
     count, (height, width) = len(images), images.shape[-2:]

@@ -7,7 +7,7 @@ import dataclasses
 import re
 import warnings
 from collections import UserDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -29,8 +29,8 @@ _MASK_NAME = re.compile(r"(^|[._ -])masks?(\.|$)", re.IGNORECASE)
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def mover_for(stage: ToDevice, float_images: bool = False) -> Mover:
-    """What moves this process's batches. With `float_images`, tensors of floats may be images too."""
+def mover_for(stage: ToDevice, float_images: Sequence[int] = ()) -> Mover:
+    """What moves this process's batches. `float_images` has the channels of each image that is decoded as floats."""
     device = torch.device(stage.device)
     if device.type != "cpu" and torch.utils.data.get_worker_info():
         raise UsageError(
@@ -47,7 +47,7 @@ class Mover:
 
     ahead = 0
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: bool = False) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: Sequence[int] = ()) -> None:
         self.stage, self.device, self._float_images = stage, device, float_images
         self._normalizer = Normalizer()
         self._names = [stage.images] if isinstance(stage.images, (str, int)) else stage.images
@@ -68,7 +68,13 @@ class Mover:
         """Start the move. The result gives the batch, ready for use. `seed` is for mixing."""
         self._images, self._missing, self._could_be, self._open = [], [], False, set()
         self._doubtful, self._top = [], set(batch) if isinstance(batch, Mapping) else set()
+        self._floats: dict[Path, bool] = {}  # The images that were decoded as floats, and whether that is a guess.
         moved = self._walk(batch, ())
+        if self.stage.dtype and any(self._floats.values()) and len(self._floats) > len(self._float_images):
+            raise UsageError(
+                f"to_device cannot tell which of {', '.join(map(_shown, self._floats))} are the images that dtype= is "
+                "for. Name them with images=."
+            )
         named_none = any(_ROW not in path for path in self._missing)
         if len(set(self._doubtful)) == 1 and not (self._images or named_none or self._had_images or self._listed):
             self._listed = self._doubtful[0]  # Nothing else in the batch could be its images.
@@ -85,7 +91,12 @@ class Mover:
             raise UsageError(
                 "to_device found no images to finish in the batch. They must be uint8 tensors of shape "
                 "(N, 3, H, W), or be named by images=, and to_device must come after batched."
+                + " If a fused transform makes floats, leave normalize= out. Normalise only once."
+                * bool(self._float_images)
             )
+        if not self._images and (self.stage.dtype or self.stage.channels_last):
+            message = "to_device found no images, so dtype= and channels_last= have no effect. Name them with images=."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
         for name in self._names or ():
             if not any(self._leads_through(path, name) for path in self._images):
                 warnings.warn(f"to_device found no image under {name!r} in a batch.", ShardlineWarning, stacklevel=2)
@@ -115,9 +126,10 @@ class Mover:
             return self._tensor(value, path)
         if isinstance(value, Stack):
             floats = value.typed(self.made(self._normalizer.finished(value, self.copy, self.stage.channels_last)))
-            if not self._is_image(floats, path):
+            if self._names is not None and not self._is_named(path):
                 return value.typed(self.made(floats.contiguous()))
             self._images.append(path)
+            self._floats[path] = False
             return typed_like(self._finish(floats), [floats])
         if value is None:
             self._missing.append(path)
@@ -206,9 +218,13 @@ class Mover:
             return False
         if self._names is not None:
             return self._is_named(path)
+        if tensor.dtype == torch.float32 and tensor.shape[-3] in self._float_images and not self.stage.normalize:
+            is_mask = any(isinstance(step, str) and _MASK_NAME.search(step) for step in path)
+            if kind or (not is_mask and (tensor.dim() > 3 or _ROW in path)):
+                self._floats[path] = not kind
+                return True
         # Outside a list, three axes are a batch of masks.
-        is_pixels = tensor.dtype == torch.uint8 or (self._float_images and tensor.is_floating_point())
-        if not is_pixels or (tensor.dim() == 3 and _ROW not in path and not kind):
+        if tensor.dtype != torch.uint8 or (tensor.dim() == 3 and _ROW not in path and not kind):
             return False
         # With one figure for all channels, batches of grey images count too; otherwise those are masks.
         channels = (3,) if self._scale is None else (1, 3) if len(self._scale) == 1 else (len(self._scale),)
@@ -281,7 +297,7 @@ class CudaMover(Mover):
 
     ahead = 1
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: bool = False) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: Sequence[int] = ()) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(stage, torch.device("cuda", index), float_images)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call,unused-ignore]

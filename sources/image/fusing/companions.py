@@ -21,7 +21,7 @@ from shardline.sources.limits import Limits
 
 @dataclass(frozen=True)
 class Companions:
-    """The fields' names. A slash leads into a field that is a dict, as in "json/boxes"."""
+    """The fields' names. A slash leads into a dict, or each of a list of them, as in "json/boxes"."""
 
     masks: Sequence[str]
     boxes: Sequence[str]
@@ -42,7 +42,13 @@ class Companions:
         return dict.fromkeys(others, False) | dict.fromkeys(self.masks, True)
 
     def move(
-        self, sample: dict[str, Any], views: list[list[Move]], size: tuple[int, int], single: bool, limits: Limits
+        self,
+        sample: dict[str, Any],
+        views: list[list[Move]],
+        mask_dtypes: list[Any],
+        size: tuple[int, int],
+        single: bool,
+        limits: Limits,
     ) -> None:
         """Replace each field by what it becomes in each view: a tuple, unless there is a `single` one."""
 
@@ -54,8 +60,8 @@ class Companions:
             from torchvision.tv_tensors import Mask
 
             mask = _mask(value, path, limits)
-            moved = [following.mask_after(mask, moves, *size) for moves in views]
-            return gathered([torch.from_numpy(each).as_subclass(Mask) for each in moved])
+            moved = [torch.from_numpy(following.mask_after(mask, moves, *size)) for moves in views]
+            return gathered([each.to(dtype or each.dtype).as_subclass(Mask) for each, dtype in zip(moved, mask_dtypes)])
 
         def points(after: Callable[[Any, list[Move]], Any], value: Any, path: str) -> Any:
             shapes = [moves[-1].after[::-1] if moves else size[::-1] for moves in views]
@@ -64,7 +70,7 @@ class Companions:
         for path in self.masks:
             _change(sample, path, masks)
         for path in self.boxes:
-            _change(sample, path, partial(points, self._boxes))
+            _change(sample, path, partial(points, partial(self._boxes, size)))
         for path in self.keypoints:
             _change(sample, path, partial(points, following.keypoints_after))
         if self.crop:
@@ -72,11 +78,11 @@ class Companions:
                 raise UsageError(f"crop={self.crop!r} would overwrite that field of the sample. Choose another name.")
             sample[self.crop] = gathered([following.crop_of(moves, *size) for moves in views])
 
-    def _boxes(self, value: Any, moves: list[Move]) -> Any:
+    def _boxes(self, size: tuple[int, int], value: Any, moves: list[Move]) -> Any:
         own = value.format.name.lower() if name_of(value) == "tv_tensors.BoundingBoxes" else self.box_format
         if own not in BOX_FORMATS:
             raise UsageError(f"Boxes in the format {own} cannot follow an image. Use one of {list(BOX_FORMATS)}.")
-        return following.boxes_after(value, moves, own)
+        return following.boxes_after(value, moves, own, size)
 
 
 def _change(holder: dict[str, Any], path: str, function: Callable[[Any, str], Any], depth: int = 0) -> None:
@@ -88,8 +94,13 @@ def _change(holder: dict[str, Any], path: str, function: Callable[[Any, str], An
     if holder[name] is None:
         return
     if depth + 1 < len(names):
-        holder[name] = dict(holder[name]) if isinstance(holder[name], Mapping) else {}
-        _change(holder[name], path, function, depth + 1)
+        listed = isinstance(holder[name], list)
+        inner = [
+            dict(each) if isinstance(each, Mapping) else {} for each in (holder[name] if listed else [holder[name]])
+        ]
+        holder[name] = inner if listed else inner[0]
+        for each in inner:
+            _change(each, path, function, depth + 1)
         return
     try:
         holder[name] = function(holder[name], path)

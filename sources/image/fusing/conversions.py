@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import cast
 
 from shardline.sources.codecs.stacks import Scaling, Triple
 from shardline.sources.image import operations
-from shardline.sources.image.fusing.steps import Held, Step, Unknown, bounds, name_of, reads, three
+from shardline.sources.image.fusing.steps import Held, Step, Unknown, bounds, name_of, reads, shape_of, three
 from shardline.sources.image.operations import Operation, Paint, maybe
 
 NEED_TENSORS = ("ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing", "ToPILImage")
@@ -63,7 +64,7 @@ def _to_pure_tensor(step: Step) -> Held:
 def _to_pil(step: Step) -> Held:
     if step.mode is not None or step.held.kind == "floats":
         raise Unknown("it has a mode, or gets floats")
-    return Held("pil", step.held.channels)
+    return Held("pil", step.held.channels, mask_dtype=step.held.mask_dtype)
 
 
 @reads("v2.RGB", "open_clip.MaybeConvertMode", "open_clip._convert_to_rgb", "clip._convert_image_to_rgb")
@@ -75,14 +76,17 @@ def _to_rgb(step: Step) -> Held:
 
 @reads("v2.ToDtype", "ConvertImageDtype")
 def _to_dtype(step: Step) -> Held:
-    dtype, scale = str(step.dtype), step.get("scale", True)
-    if step.is_v2 and not step.held.torch:
+    wanted, scale = step.dtype, step.get("scale", True)
+    if isinstance(wanted, dict):
+        wanted, of_masks = step.by_type(wanted)
+        step.held = step.held._replace(mask_dtype=of_masks or step.held.mask_dtype)
+    if step.is_v2 and (wanted is None or not step.held.torch):
         return step.held  # It passes a PIL image on.
-    held = _tensor(step)
+    held, dtype = _tensor(step), str(wanted)
     if dtype == ("torch.float32" if held.scaling else "torch.uint8"):
         return held
     if dtype != "torch.float32":
-        raise Unknown(f"it converts to {'several dtypes' if isinstance(step.dtype, dict) else dtype}")
+        raise Unknown(f"it converts to {dtype}")
     return _floats(held, 1 / 255 if scale else 1)
 
 
@@ -96,6 +100,15 @@ def _normalize(step: Step) -> Held:
     scale = tuple(each / by for each, by in zip(held.scaling.scale, deviation))
     shift = tuple((each - less) / by for each, less, by in zip(held.scaling.shift, mean, deviation))
     return held._replace(scaling=Scaling(cast(Triple, scale), cast(Triple, shift)))
+
+
+@reads("v1.ImageClassification")
+def _preset(step: Step) -> tuple[Operation, Held]:
+    """What the `transforms()` of torchvision's pretrained classifiers give."""
+    (shorter,), (side,) = step.resize_size, step.crop_size
+    resize = operations.resize(operator.index(shorter), step.filter(step.interpolation, step.antialias))
+    step.held = step.held if step.held.scaling else _floats(step.held, 1 / 255)
+    return operations.sequence(resize, operations.window(shape_of((side, side)), operations.Border())), _normalize(step)
 
 
 def rescaled(operation: Operation, before: Scaling, after: Scaling) -> Operation:

@@ -48,8 +48,9 @@ class Fused(ImageDecoder):
         return any(len(recipe.stretches) > 1 for recipe in self.recipes)
 
     @property
-    def gives_floats(self) -> bool:
-        return self.runs_user_code or any(recipe.view.scaling for recipe in self.recipes)
+    def float_images(self) -> Sequence[int]:
+        chosen = [recipe for recipe in self.recipes if recipe.view.scaling or len(recipe.stretches) > 1]
+        return [min(stretch.view.channels for stretch in recipe.stretches if stretch.view) for recipe in chosen]
 
     @property
     def companions(self) -> Mapping[str, bool]:
@@ -77,7 +78,7 @@ class Fused(ImageDecoder):
     def accompany(self, sample: dict[str, Any], data: bytes, seed: int, limits: Limits) -> None:
         size = whole.size(data)
         views = [list(moves_of(each, *size)) for each in draw([recipe.view for recipe in self.recipes], *size, seed)]
-        self.others.move(sample, views, size, self.single, limits)
+        self.others.move(sample, views, [recipe.mask_dtype for recipe in self.recipes], size, self.single, limits)
 
     def __call__(self, data: bytes, seed: int | None = None) -> Any:
         if self.companions:
@@ -107,7 +108,7 @@ def fuse(
 
     The result has the type and the distribution that the transform gives the upright RGB image, with a tensor
     (channels, height, width) in place of a PIL image. A step that is not known runs as it is, with a warning.
-    The transform is read now: later changes to it have no effect.
+    Known steps are read now: later changes to them have no effect.
 
     Args:
         transform: A `Compose` or one step. A list gives a tuple of that many independent views of one decode.
@@ -137,8 +138,8 @@ def fuse(
     unknown = dict.fromkeys(f"{name} ({why})" for recipe in recipes for name, why in recipe.notes if why)
     if unknown and others.fields():
         raise UsageError(
-            f"{', '.join(others.fields())} cannot follow the image through {', '.join(unknown)}. Take that out of the "
-            "transform, and apply it in a later map."
+            f"{', '.join(others.fields())} cannot follow the image through {', '.join(unknown)}. Replace that by a "
+            "step that is fused or, if it changes only colours, apply it in a later map."
         )
     if unknown:
         message = f"These steps are not fused, and run as they are, more slowly: {', '.join(unknown)}."

@@ -5,13 +5,14 @@ Coordinates are in pixels from the upright image's top left corner, so a pixel's
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.errors import DataError
+from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.image.operations import BORDERS
 from shardline.sources.image.rendering import Action, Drawn
 
@@ -74,10 +75,16 @@ def _numbers(value: Any, lengths: tuple[int, ...], what: str) -> Floats:
     return array
 
 
-def boxes_after(value: Any, moves: list[Move], box_format: str) -> NDArray[np.float32]:
+def boxes_after(value: Any, moves: list[Move], box_format: str, size: tuple[int, int]) -> NDArray[np.float32]:
     """The boxes, cut to the image after each move. One that has left it keeps its row, with no area."""
     boxes, into = _numbers(value, (4,), "boxes (..., 4)"), np.array(BOX_FORMATS[box_format]).T
     corners = np.linalg.inv(into) @ boxes.reshape(-1, 2, 2)
+    if (corners[:, 1] > np.multiply(size, 1.2) + 2).any() or (corners[:, 1] < corners[:, 0]).any():
+        message = (
+            "Some boxes reach far beyond their image, or end before they begin. Check box_format, and that the images "
+            "were not shrunk or turned after the boxes were drawn."
+        )
+        warnings.warn(message, ShardlineWarning, stacklevel=1)
     gone = np.zeros(len(corners), bool)
     for move in moves:
         corners = _around(corners, move.matrix).clip(0, move.after)

@@ -15,6 +15,7 @@ from shardline.sources.image.operations import Operation, sequence
 from shardline.sources.image.options import ImageDecoder
 from shardline.sources.image.rendering import Decoded, View, render_one
 from shardline.sources.limits import Limits
+from shardline.sources.scope import globals_seeded
 
 
 class Stretch(NamedTuple):
@@ -40,6 +41,7 @@ class Recipe(NamedTuple):
     stretches: list[Stretch]
     notes: list[tuple[str, str]]
     is_random: bool
+    mask_dtype: Any = None
 
     @property
     def view(self) -> View:
@@ -49,18 +51,18 @@ class Recipe(NamedTuple):
 
     def go_on(self, value: Any, seed: int, limits: Limits) -> Any:
         """What the later stretches make of the first one's tensor."""
-        pil = require("PIL.Image", "image")
-        for before, stretch in zip(self.stretches, self.stretches[1:]):
-            if before.view and before.gives_pil and not isinstance(value, pil.Image):
-                pixels = value.numpy().transpose(1, 2, 0)
-                value = pil.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            if stretch.view and isinstance(value, pil.Image) and value.mode == "RGB":
-                (value,) = render_one(
-                    ImageDecoder(), [stretch.view], Decoded(np.asarray(value), *value.size), seed, limits
-                )
-                continue
-            for step in stretch.steps:
-                value = step(value)
+        pil, stands_for_pil = require("PIL.Image", "image"), self.stretches[0].gives_pil
+        with globals_seeded(derive(seed, self.view.salt)):
+            for stretch in self.stretches[1:]:
+                if stands_for_pil:
+                    pixels = value.numpy().transpose(1, 2, 0)
+                    value, stands_for_pil = pil.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), False
+                if stretch.view and isinstance(value, pil.Image) and value.mode == "RGB":
+                    image, stands_for_pil = Decoded(np.asarray(value), *value.size), stretch.gives_pil
+                    (value,) = render_one(ImageDecoder(), [stretch.view], image, seed, limits)
+                    continue
+                for step in stretch.steps:
+                    value = step(value)
         return _as_tensors(value, pil)
 
 
@@ -97,9 +99,15 @@ def _input(steps: Sequence[Any]) -> Held:
         names = {shown(kind) for kind in type(step).__mro__}
         if not names.isdisjoint(conversions.TAKE_PIL):
             break
-        if not names.isdisjoint(conversions.NEED_TENSORS):
+        if not names.isdisjoint(conversions.NEED_TENSORS) and not _passes_pil_on(step, steps):
             return Held("bytes" if all(map(_is_from_library, steps[: steps.index(step)])) else "pil")
     return Held("pil")
+
+
+def _passes_pil_on(step: Any, steps: Sequence[Any]) -> bool:
+    """The second API's steps for tensors leave a PIL image alone, for a later step to convert."""
+    lenient = name_of(step) in ("v2.ToDtype", "v2.ConvertImageDtype", "v2.RandomErasing")
+    return lenient and not {"ToTensor", "PILToTensor", "ToImage"}.isdisjoint(map(shown, steps))
 
 
 def _is_from_library(step: Any) -> bool:
@@ -142,4 +150,4 @@ def recipe_of(transform: Any, number: int, takes: str | None) -> Recipe:
         held, is_random = after, is_random or operation.is_random()
     if held and (known or not stretches):
         close(held)
-    return Recipe(stretches, notes, is_random)
+    return Recipe(stretches, notes, is_random, held and held.mask_dtype)

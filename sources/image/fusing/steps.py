@@ -26,6 +26,7 @@ class Held(NamedTuple):
         scaling: What has been done to the bytes, if they are floats by now.
         typed: Whether a tensor is a `tv_tensors.Image`.
         erased: Whether floats may have been erased, which nothing but normalising may follow.
+        mask_dtype: What masks have been converted to, if they have.
     """
 
     kind: Literal["pil", "bytes", "floats"]
@@ -33,6 +34,7 @@ class Held(NamedTuple):
     scaling: Scaling | None = None
     typed: bool = False
     erased: bool = False
+    mask_dtype: Any = None
 
     @property
     def torch(self) -> bool:
@@ -89,10 +91,14 @@ class Step:
         """The fill of the image and that of masks, which only the second API has."""
         if not isinstance(fill, Mapping):
             return fill, float(fill) if self.is_v2 and isinstance(fill, Real) else 0
-        named = {key if isinstance(key, str) else name_of(key): value for key, value in fill.items()}
+        image, mask = self.by_type(fill)
+        return image, (mask[0] if isinstance(mask, Sequence) else mask) or 0
+
+    def by_type(self, option: Mapping[Any, Any]) -> tuple[Any, Any]:
+        """Of an option with a value for each type of input, the image's and that of masks."""
+        named = {key if isinstance(key, str) else name_of(key): value for key, value in option.items()}
         own = "PIL.Image" if not self.held.torch else "tv_tensors.Image" if self.held.typed else "torch.Tensor"
-        mask = named.get("tv_tensors.Mask", named.get("others")) or 0
-        return named.get(own, named.get("others")), mask[0] if isinstance(mask, Sequence) else mask
+        return named.get(own, named.get("others")), named.get("tv_tensors.Mask", named.get("others"))
 
     def border(self, fill: Any = 0, mode: str = "constant") -> Border:
         """What its padding shows."""
