@@ -156,7 +156,7 @@ def _shrink_bands(samples: NDArray[Any], target: tuple[int, int], nearest: bool 
     """Bilinear, band by band in floating point, which cannot overshoot the dtype's range."""
     if nearest:
         rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(samples.shape, target[::-1]))
-        return samples.take(rows, 0).take(columns, 1)
+        return np.asarray(samples[np.ix_(rows, columns)])
     module = require("PIL.Image", "image")
     bands = [module.fromarray(band.astype(np.float32)) for band in np.moveaxis(samples, 2, 0)]
     small = np.stack([np.asarray(band.resize(target, module.Resampling.BILINEAR)) for band in bands], axis=2)
