@@ -57,8 +57,8 @@ class GlobalGenerators:
 
 @contextmanager
 def globals_seeded(seed: int) -> Iterator[None]:
-    """Let the global generators follow `seed` for a while, unless this is a pool's thread, which shares them."""
-    if current.scope is not None and not current.scope.seeds_globals:
+    """Let the global generators follow `seed` for a while, unless that would disturb another thread's draws."""
+    if not (current.scope.seeds_globals if current.scope else threading.current_thread() is threading.main_thread()):
         yield
         return
     generators = GlobalGenerators()

@@ -98,9 +98,10 @@ def add_images(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("images").add_argument
     add("--max-side", type=positive, metavar="PIXELS", help="shrink larger images")
     add("--quality", type=positive, default=90, help="of shrunk JPEG and WebP images (default: 90)")
+    add("--mask-fields", type=names, metavar="FIELD,...", help="shrink these by the nearest pixel (default: by name)")
     add("--pixels", choices=["npy", "ppm"], help="store RGB pixels, which need no decoding")
     add("--pixel-fields", type=names, metavar="FIELD,...", help="the fields to store so (default: jpg, png and so on)")
 
 
 def images(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("max_side", "quality", "pixels", "pixel_fields")}
+    return {name: getattr(args, name) for name in ("max_side", "quality", "pixels", "pixel_fields", "mask_fields")}

@@ -58,7 +58,7 @@ def _step(value: Any, named: Mapping[str, Any], where: str) -> Any:
     here = inside(where, name)
     if not isinstance(arguments, dict):
         first = next(iter(inspect.signature(classes[name]).parameters), "")
-        if isinstance(arguments, list) and first != "transforms":
+        if isinstance(arguments, (list, tuple)) and first != "transforms":
             raise UsageError(f"{here} has a list, which could be one argument or several. Name them: {{{first}: ...}}.")
         arguments = {} if arguments is None else {first: arguments}
     keywords = {key: _argument(key, each, named, inside(here, key)) for key, each in arguments.items()}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.tools.packing.naming import IMAGES
 
 _IMAGES = IMAGES | {"jpeg", "tif"}
+_MASK_NAME = re.compile(r"(^|[._ -])(masks?|seg|segm|segmentation|labels?|labelids|panoptic|instances?)[._ -]")
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,21 @@ class Recoding:
     quality: int
     pixels: str | None
     pixel_fields: Sequence[str] | None
+    mask_fields: Sequence[str] | None
 
     def __post_init__(self) -> None:
         if (self.max_side is not None and self.max_side < 1) or not 1 <= self.quality <= 100:
             raise UsageError(f"max_side must be positive and quality 1 to 100, not {self.max_side} and {self.quality}.")
         if self.pixels not in ("npy", "ppm") and (self.pixels is not None or self.pixel_fields is not None):
             raise UsageError(f'To store pixels, pixels must be "npy" or "ppm", not {self.pixels!r}.')
-        if self.pixel_fields is not None:
-            names = [self.pixel_fields] if isinstance(self.pixel_fields, str) else self.pixel_fields
-            object.__setattr__(self, "pixel_fields", sorted(name.lower() for name in names))
+        for option in ("pixel_fields", "mask_fields"):
+            if (names := getattr(self, option)) is not None:
+                object.__setattr__(self, option, sorted(map(str.lower, [names] if isinstance(names, str) else names)))
 
     def describe(self) -> Any:
         """What tells this work from another, for a job that is continued."""
-        shrinking = self.max_side and (self.max_side, self.quality)
-        return (shrinking, self.pixels, self.pixel_fields) if self.pixels else shrinking
+        shrinking, others = self.max_side and (self.max_side, self.quality), astuple(self)[2:]
+        return (shrinking, *others) if any(each is not None for each in others) else shrinking
 
     def apply(self, sample: dict[str, Any], place: Callable[[str], str]) -> dict[str, Any]:
         """The sample with its images changed. `place` says where a field came from."""
@@ -43,29 +46,47 @@ class Recoding:
         changed, origins = {}, dict[str, str]()
         for field, data in sample.items():
             stem, dot, extension = field.lower().rpartition(".")
-            stored = self.pixels and field.lower() in (_IMAGES if self.pixel_fields is None else self.pixel_fields)
-            name = f"{stem}{dot}{self.pixels}" if stored else field
+            name = f"{stem}{dot}{self.pixels}" if self._is_stored(field) else field
             if origins.setdefault(name, field) != field:
                 raise UsageError(
                     f"The fields {origins[name]!r} and {field!r} of {sample['__key__']!r} would both become {name!r}. "
                     "Name the images to store with pixel_fields (--pixel-fields), or choose the other format."
                 )
-            may_be_mask = bool(stem) or sum(other.lower().rpartition(".")[2] in _IMAGES for other in sample) > 1
-            is_changed = stored or (self.max_side and extension in _IMAGES)
-            changed[name] = self._recoded(data, bool(stored), may_be_mask, place(field)) if is_changed else data
-        if self.pixel_fields and changed.keys() == sample.keys() and not {*self.pixel_fields} & sample.keys():
-            message = f"Some samples have none of the pixel_fields {self.pixel_fields}, so their images stay encoded."
-            warnings.warn(message, ShardlineWarning, stacklevel=1)
+            try:
+                is_changed = self._is_stored(field) or (self.max_side and extension in _IMAGES)
+                changed[name] = self._recoded(sample, field) if is_changed else data
+            except (DataError, OSError, ValueError) as error:
+                changed[name], what = data, "decoded" if self._is_stored(field) else "shrunk"
+                _warn(f"{place(field)} cannot be {what}, and is packed as it is: {error}")
+        if self.pixel_fields and not any(map(self._is_stored, sample)):
+            _warn(f"Some samples have none of the pixel_fields {self.pixel_fields}, so their images stay encoded.")
         return changed
 
-    def _recoded(self, data: bytes, stored: bool, may_be_mask: bool, place: str) -> bytes:
-        from shardline.sources.image.encoding import shrink, stored_pixels
+    def _is_mask(self, field: str) -> bool:
+        if self.mask_fields is None:
+            return bool(_MASK_NAME.search(field.lower())) and not field.lower().endswith(("jpg", "jpeg"))
+        return field.lower() in self.mask_fields
 
-        try:
-            if stored:
-                return stored_pixels(data, str(self.pixels), self.max_side)
-            return shrink(data, self.max_side or 0, self.quality, may_be_mask)
-        except (DataError, OSError, ValueError) as error:
-            message = f"{place} cannot be {'decoded' if stored else 'shrunk'}, and is packed as it is: {error}"
-            warnings.warn(message, ShardlineWarning, stacklevel=1)
-            return data
+    def _is_stored(self, field: str) -> bool:
+        if self.pixel_fields is None:
+            return bool(self.pixels) and field.lower() in _IMAGES and not self._is_mask(field)
+        return field.lower() in self.pixel_fields
+
+    def _recoded(self, sample: dict[str, Any], field: str) -> bytes:
+        from shardline.sources.image.encoding import looks_like_mask, shrink, stored_pixels
+
+        if self._is_stored(field):
+            return stored_pixels(sample[field], str(self.pixels), self.max_side)
+        shrunk = shrink(sample[field], self.max_side or 0, self.quality, self._is_mask(field))
+        images = [name for name in sample if name.lower().rpartition(".")[2] in (*_IMAGES, "npy")]
+        unnamed = self.mask_fields is None and not any(map(self._is_mask, images))
+        if unnamed and len(images) > 1 and shrunk is not sample[field] and looks_like_mask(sample[field]):
+            _warn(
+                f"The field {field!r} may hold masks, and shrinking blends their values. Name the masks with "
+                "mask_fields (--mask-fields), or give that no names if there are none."
+            )
+        return shrunk
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardlineWarning, stacklevel=1)

@@ -34,7 +34,7 @@ class Decoder:
 
     @property
     def float_images(self) -> Sequence[int]:
-        """For each image that it may give as floats already, the number of channels."""
+        """For each image that it is known to give as floats already, the number of channels."""
         return ()
 
     @property

@@ -114,12 +114,12 @@ def stored_pixels(data: bytes, kind: str, max_side: int | None) -> bytes:
     return encode_npy(np.asarray(image)) if kind == "npy" else _save(image, "PPM")
 
 
-def shrink(data: bytes, max_side: int, quality: int = 90, may_be_mask: bool = False) -> bytes:
+def shrink(data: bytes, max_side: int, quality: int = 90, is_mask: bool = False) -> bytes:
     """The image, upright and in its own format, with no side longer than `max_side`.
 
     An image that already fits is returned as it is. `quality` is for JPEG and WebP. A palette image
-    keeps its indices, by taking the nearest pixel. So does one that `may_be_mask`, if it is lossless and made of flat
-    regions. Only the first frame of an animation is kept.
+    keeps its indices, by taking the nearest pixel. So does one that `is_mask`.
+    Only the first frame of an animation is kept.
     """
     if max_side < 1 or not 1 <= quality <= 100:
         raise UsageError(f"max_side must be positive and quality 1 to 100, not {max_side} and {quality}.")
@@ -130,9 +130,8 @@ def shrink(data: bytes, max_side: int, quality: int = 90, may_be_mask: bool = Fa
         raise DataError(f"{kind} images are read, but not written.")
     samples = deep.read(data, Limits())
     if samples is not None:
-        return encode_image(_shrink_bands(samples.values, target, may_be_mask and _is_flat(samples.values)), kind)
+        return encode_image(_shrink_bands(samples.values, target, is_mask), kind)
     image = pil(None)(data)
-    is_mask = may_be_mask and kind not in ("JPEG", "MPO") and _is_flat(np.asarray(image))
     if is_mask:
         image = image.resize(target, require("PIL.Image", "image").Resampling.NEAREST)
     elif image.mode[0] == "I":
@@ -146,10 +145,13 @@ def shrink(data: bytes, max_side: int, quality: int = 90, may_be_mask: bool = Fa
     return _save(image, kind)
 
 
-def _is_flat(samples: NDArray[Any]) -> bool:
-    """Whether most pixels equal their left neighbour, as in a mask and in no photo."""
-    same = np.atleast_3d(samples[:, 1:] == samples[:, :-1]).all(2)
-    return bool(same.sum() >= 0.75 * same.size)
+def looks_like_mask(data: bytes) -> bool:
+    """Whether an image without a palette is lossless and made of flat regions, as a mask or a drawing is."""
+    if not data.startswith((b"\x89PNG", b"II*", b"MM\0*", b"BM", b"P5", b"P6")):
+        return False
+    image = pil(None)(data)
+    same = np.atleast_3d(np.diff(np.asarray(image), axis=1) == 0).all(2)
+    return bool(image.mode not in ("P", "1") and same.sum() >= 0.75 * same.size)
 
 
 def _shrink_bands(samples: NDArray[Any], target: tuple[int, int], nearest: bool = False) -> NDArray[Any]:

@@ -141,5 +141,5 @@ def test_boxes_of_another_size_or_format_are_noticed(box):
 
 def test_mixing_refuses_to_leave_a_mask_behind():
     batches = sl.dataset([scene() | {"cls": 1}] * 2).decode(png=sl.image.fuse(v2.Resize(9), masks="seg.png")).batched(2)
-    with pytest.raises(sl.UsageError, match="no longer fits"):
+    with pytest.raises(sl.UsageError, match="no longer fit"):
         list(batches.to_device("cpu", mix=sl.distill.Mixup(label="cls", image="png")))

@@ -84,6 +84,9 @@ def test_dtype_is_for_the_fused_images_alone(device, on_error):
     assert first(ERASING, flow, images=["jpg"]) == (torch.bfloat16, torch.float32)
     with pytest.raises(sl.UsageError, match="cannot tell which"):
         first(ERASING, flow)
+    both = sl.mix([decoded(ERASING, [SAMPLES[0] | {"other": flow}] * 2) for _ in range(2)])
+    with pytest.raises(sl.UsageError, match="cannot tell which"):
+        next(iter(both.batched(2).to_device(device, dtype=torch.bfloat16)))
 
 
 def test_normalising_twice_is_refused():

@@ -65,6 +65,16 @@ def test_a_field_that_is_not_there_is_noticed(tmp_path):
 def test_a_shrunk_mask_has_no_new_classes(tmp_path, kind, dtype):
     classes = np.kron(np.array([[0, 7], [15, 0]], dtype), np.ones((15, 20), dtype))
     write_files(tmp_path / "in", {"a.jpg": saved("JPEG"), f"a.{kind}": encode_image(classes, kind)})
-    sl.tools.pack(tmp_path / "in", tmp_path / "out", max_side=13, workers=1)
+    with pytest.warns(sl.ShardlineWarning, match="may hold masks"):
+        sl.tools.pack(tmp_path / "in", tmp_path / "guessed", max_side=13, workers=1)
+    sl.tools.pack(tmp_path / "in", tmp_path / "out", max_side=13, mask_fields=kind, workers=1)
     mask = sl.image.tensor(None)(read_back(tmp_path / "out")[0][kind]).numpy()
     assert mask.shape == (1, 10, 13) and np.unique(mask).tolist() == [0, 7, 15]
+
+
+def test_a_mask_is_known_by_its_name_and_a_drawing_is_still_interpolated(tmp_path):
+    lines = encode_image(np.tile(np.uint8([[0], [255], [255], [255]]), (20, 80)), "png")
+    write_files(tmp_path / "in", {"a.png": lines, "a.seg.png": lines})
+    sl.tools.pack(tmp_path / "in", tmp_path / "out", compound="seg.png", max_side=20, workers=1)
+    drawing, mask = (sl.image.tensor(None)(read_back(tmp_path / "out")[0][name]) for name in ("png", "seg.png"))
+    assert abs(drawing.float().mean() - 191) < 3 and set(mask.unique().tolist()) <= {0, 255}

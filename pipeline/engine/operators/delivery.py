@@ -15,8 +15,9 @@ from shardline.engine.operators.reader import Reader
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
 from shardline.engine.running.faults import Fault
-from shardline.engine.running.movers import mover_for
+from shardline.engine.running.movers import FloatImages, mover_for
 from shardline.engine.voting import cast_vote
+from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.items import Items, as_list, duplicate
 from shardline.stages.collate import marked_as_padding
@@ -107,11 +108,11 @@ class OnDevice(Operator):
 
     def chunks(self, at: Position) -> Chunks:
         stage, before = self.node.stage, list(self.node.walk())
-        steps = [step for node in before for step in (*node.member_steps, *node.steps)]
-        floats = [each for step in steps for own in step.work.chosen_decoders().values() for each in own.float_images]
+        if stage.mix and (moved := [name for node in before for own in _decoders(node) for name in own.companions]):
+            raise UsageError(f"mix would leave {moved} as they are, so that they no longer fit their image.")
         has_work = stage.normalize or stage.dtype or stage.mix or any(node.leaves_unfinished for node in before)
         aside = bool(stage.is_cpu and has_work and self.reader.plan.workers and not self.node.promises.live_source)
-        mover, error, ended = mover_for(stage, floats), None, False
+        mover, error, ended = mover_for(stage, _float_images(self.node)), None, False
         coming: deque[tuple[Chunk, Callable[[], Any]]] = deque()
         with self.upstream.open(at) as stream, ThreadPoolExecutor(1, "shardline-finish") as thread:
             while True:
@@ -139,6 +140,17 @@ class OnDevice(Operator):
             raise Fault(0, items.labels[0], error).explain(self.node.stage, skippable=False) from error
         self.reader.runtime.meters[self.node.number].add(1, time.perf_counter() - began)
         return arrival
+
+
+def _decoders(node: Node) -> list[Decoder]:
+    return [own for step in (*node.member_steps, *node.steps) for own in step.work.chosen_decoders().values()]
+
+
+def _float_images(node: Node) -> FloatImages:
+    """A sample comes from one of a mixture's inputs, so their counts do not add up."""
+    own, inputs = [each for one in _decoders(node) for each in one.float_images], list(map(_float_images, node.inputs))
+    most = max((each.most for each in inputs), default=0)
+    return FloatImages(len(own) + most, frozenset(own).union(*(each.channels for each in inputs)))
 
 
 def _aside(thread: ThreadPoolExecutor, send: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:

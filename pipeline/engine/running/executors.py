@@ -10,6 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
+import numpy as np
+
 from shardline.engine.planning.plan import Node, Plan
 from shardline.engine.running.program import SLICE, Outcome, Program, Runner
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
@@ -241,6 +243,7 @@ def _is_like_a_worker() -> bool:
 
     return (
         threading.current_thread() is threading.main_thread()
+        and np.geterr() == {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
         and torch.is_grad_enabled()
         and not (torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu"))
         and (torch.get_default_dtype(), torch.get_default_device().type) == (torch.float32, "cpu")

@@ -7,9 +7,9 @@ import dataclasses
 import re
 import warnings
 from collections import UserDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,18 @@ _MASK_NAME = re.compile(r"(^|[._ -])masks?(\.|$)", re.IGNORECASE)
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def mover_for(stage: ToDevice, float_images: Sequence[int] = ()) -> Mover:
-    """What moves this process's batches. `float_images` has the channels of each image that is decoded as floats."""
+class FloatImages(NamedTuple):
+    """How many of a sample's images the decoders give as floats, at most, and their numbers of channels."""
+
+    most: int
+    channels: frozenset[int]
+
+
+_NO_FLOATS = FloatImages(0, frozenset())
+
+
+def mover_for(stage: ToDevice, float_images: FloatImages = _NO_FLOATS) -> Mover:
+    """What moves this process's batches."""
     device = torch.device(stage.device)
     if device.type != "cpu" and torch.utils.data.get_worker_info():
         raise UsageError(
@@ -47,7 +57,7 @@ class Mover:
 
     ahead = 0
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: Sequence[int] = ()) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages = _NO_FLOATS) -> None:
         self.stage, self.device, self._float_images = stage, device, float_images
         self._normalizer = Normalizer()
         self._names = [stage.images] if isinstance(stage.images, (str, int)) else stage.images
@@ -70,7 +80,7 @@ class Mover:
         self._doubtful, self._top = [], set(batch) if isinstance(batch, Mapping) else set()
         self._floats: dict[Path, bool] = {}  # The images that were decoded as floats, and whether that is a guess.
         moved = self._walk(batch, ())
-        if self.stage.dtype and any(self._floats.values()) and len(self._floats) > len(self._float_images):
+        if self.stage.dtype and any(self._floats.values()) and len(self._floats) > self._float_images.most:
             raise UsageError(
                 f"to_device cannot tell which of {', '.join(map(_shown, self._floats))} are the images that dtype= is "
                 "for. Name them with images=."
@@ -92,7 +102,7 @@ class Mover:
                 "to_device found no images to finish in the batch. They must be uint8 tensors of shape "
                 "(N, 3, H, W), or be named by images=, and to_device must come after batched."
                 + " If a fused transform makes floats, leave normalize= out. Normalise only once."
-                * bool(self._float_images)
+                * bool(self._float_images.most)
             )
         if not self._images and (self.stage.dtype or self.stage.channels_last):
             message = "to_device found no images, so dtype= and channels_last= have no effect. Name them with images=."
@@ -218,7 +228,11 @@ class Mover:
             return False
         if self._names is not None:
             return self._is_named(path)
-        if tensor.dtype == torch.float32 and tensor.shape[-3] in self._float_images and not self.stage.normalize:
+        if (
+            tensor.dtype == torch.float32
+            and tensor.shape[-3] in self._float_images.channels
+            and not self.stage.normalize
+        ):
             is_mask = any(isinstance(step, str) and _MASK_NAME.search(step) for step in path)
             if kind or (not is_mask and (tensor.dim() > 3 or _ROW in path)):
                 self._floats[path] = not kind
@@ -297,7 +311,7 @@ class CudaMover(Mover):
 
     ahead = 1
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: Sequence[int] = ()) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages = _NO_FLOATS) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(stage, torch.device("cuda", index), float_images)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call,unused-ignore]

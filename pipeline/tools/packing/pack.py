@@ -74,6 +74,7 @@ def pack(
     quality: int = 90,
     pixels: Literal["npy", "ppm"] | None = None,
     pixel_fields: Sequence[str] | None = None,
+    mask_fields: Sequence[str] | None = None,
     shuffle: bool = True,
     shard_size: int | None = None,
     shard_samples: int | None = None,
@@ -108,6 +109,7 @@ def pack(
         quality: Of shrunk JPEG and WebP images.
         pixels: Store images as RGB pixels, which need no decoding, in a field with this extension.
         pixel_fields: The fields to store so. By default those named as a bare image extension, such as "jpg".
+        mask_fields: The fields to shrink by the nearest pixel. By default those named like "seg.png" or "mask.png".
         shuffle: False keeps the order of the paths or rows.
         shard_size: About so many bytes in a shard, before images are changed and compression. By default 250 MB.
         shard_samples: Or at most so many samples in a shard.
@@ -131,7 +133,7 @@ def pack(
         (2, ['cat', 'dog'])
     """
     sizing, source = Sizing(shard_size, shard_samples, shards), os.fspath(source)
-    recoding = Recoding(max_side, quality, pixels, pixel_fields)
+    recoding = Recoding(max_side, quality, pixels, pixel_fields, mask_fields)
     columns = Columns([files] if isinstance(files, str) else files, label_column, text_column, key_column)
     tally: Counter[str] = Counter()
     with (

@@ -59,6 +59,7 @@ def reshard(
     quality: int = 90,
     pixels: Literal["npy", "ppm"] | None = None,
     pixel_fields: Sequence[str] | None = None,
+    mask_fields: Sequence[str] | None = None,
     work: str | os.PathLike[str] | None = None,
     index: IndexChoice = True,
     key: KeyRule | None = None,
@@ -98,7 +99,7 @@ def reshard(
         (['captions/shard-000000.tar', 'captions/shard-000001.tar'], 256)
     """
     sizing = Sizing(shard_size, shard_samples, shards)
-    recoding = Recoding(max_side, quality, pixels, pixel_fields)
+    recoding = Recoding(max_side, quality, pixels, pixel_fields, mask_fields)
     selection = Selection(as_set(keep), as_set(drop), as_set(require), as_set(fields), where, skip_damaged, recoding)
     if regroup and skip_damaged:
         raise UsageError("Damage cannot be skipped while regrouping: any sample may have lost a member to it.")

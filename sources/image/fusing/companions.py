@@ -94,13 +94,14 @@ def _change(holder: dict[str, Any], path: str, function: Callable[[Any, str], An
     if holder[name] is None:
         return
     if depth + 1 < len(names):
-        listed = isinstance(holder[name], list)
+        listed = isinstance(holder[name], (list, tuple))
         inner = [
-            dict(each) if isinstance(each, Mapping) else {} for each in (holder[name] if listed else [holder[name]])
+            dict(each) if isinstance(each, Mapping) else each for each in (holder[name] if listed else [holder[name]])
         ]
         holder[name] = inner if listed else inner[0]
         for each in inner:
-            _change(each, path, function, depth + 1)
+            if each is not None:
+                _change(each if isinstance(each, dict) else {}, path, function, depth + 1)
         return
     try:
         holder[name] = function(holder[name], path)

@@ -49,8 +49,7 @@ class Fused(ImageDecoder):
 
     @property
     def float_images(self) -> Sequence[int]:
-        chosen = [recipe for recipe in self.recipes if recipe.view.scaling or len(recipe.stretches) > 1]
-        return [min(stretch.view.channels for stretch in recipe.stretches if stretch.view) for recipe in chosen]
+        return [recipe.view.channels for recipe in self.recipes if recipe.view.scaling and len(recipe.stretches) == 1]
 
     @property
     def companions(self) -> Mapping[str, bool]:
