@@ -340,7 +340,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_scan"
 PyMODINIT_FUNC PyInit__scan(void) {
     /* glibc hands the top of its heap back whenever more is free there than twice the largest block that it
      * has unmapped. Until it has seen one larger than a few runs, each run's pages would be faulted in anew. */
-    void *volatile block = malloc(24 << 20);
+    void *volatile block = malloc(8 << 20);
     free(block);
 
     if (!(key_name = PyUnicode_InternFromString("__key__"))) return NULL;

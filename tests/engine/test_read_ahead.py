@@ -12,7 +12,7 @@ from faulty_http import serve
 from shardsets import flat, make_shards
 
 import shardline as sl
-from shardline.engine.running import prefetch
+from shardline.engine.running import heaps, prefetch
 from shardline.engine.running.chunks import Chunk
 from shardline.sources.tar import archive
 from shardline.sources.threads import join
@@ -33,14 +33,14 @@ def test_a_starving_consumer_reads_for_itself_and_a_busy_one_is_read_for():
     prefetcher.note_pace(waited=0.001, worked=0.1)
     assert lane.take().items.values == [1]
     join([lane.thread], 2)
-    assert readers[1:] == [prefetch.READER] * 49
+    assert readers[1:] == [heaps.READER] * 49
 
 
 def test_slow_reads_go_to_a_thread_although_the_consumer_starves():
     prefetcher, readers = prefetch.Prefetcher(), []
     lane = prefetcher.start(chunks(8, readers, 0.02), lambda: 1000)
     assert [chunk.items.values[0] for chunk in iter(lane.take, None)] == list(range(8))
-    assert readers[4:] == [prefetch.READER] * 4
+    assert readers[4:] == [heaps.READER] * 4
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -93,11 +93,29 @@ print(json.dumps(max(resident) - resident[0]))
 """
 
 
-@pytest.mark.skipif(prefetch._trim is None, reason="only glibc keeps a heap for each thread")
+@pytest.mark.skipif(heaps._trim is None, reason="only glibc keeps a heap for each thread")
 def test_a_window_is_not_held_twice_when_a_thread_takes_over(tmp_path):
     paths = make_shards(tmp_path, [200], index=False, filler=150_000)
     growth = json.loads(subprocess.check_output([sys.executable, "-c", HAND_OVER, *paths]))
     assert growth < 75e6  # The window is 150 MB.
+
+
+@pytest.mark.parametrize("idle_seconds", [30, 0.001])
+def test_behind_a_large_window_a_thread_reads_again_until_it_is_closed(tmp_path, monkeypatch, idle_seconds):
+    monkeypatch.setattr(heaps, "_CHEAP_WINDOW_BYTES", 0)
+    monkeypatch.setattr(heaps, "_IDLE_SECONDS", idle_seconds)
+    monkeypatch.setattr(prefetch, "_SLACK_SECONDS", 0)  # No read is quick enough for the caller.
+    readers, note = set(), heaps.Heaps.note
+    monkeypatch.setattr(heaps.Heaps, "note", lambda *given: readers.add(threading.current_thread()) or note(*given))
+    samples = sl.shards(make_shards(tmp_path, [20, 13])).shuffle(10)
+    for _ in range(30):
+        assert len({sample["__key__"] for sample in samples}) == 33
+        time.sleep(0.001)
+    readers.discard(threading.current_thread())
+    assert readers and (len(readers) < 6 or idle_seconds < 1)
+    samples.close()
+    join(readers, 5)
+    assert not any(thread.is_alive() for thread in readers)
 
 
 def test_joined_chunks_keep_every_position():

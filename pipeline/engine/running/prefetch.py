@@ -6,7 +6,6 @@ It then costs a hand-over and a cold processor cache for every chunk, so the con
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import time
 from collections import deque
@@ -14,38 +13,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from shardline.engine.running.chunks import Chunk, Chunks
-
-READER = "shardline-read"
-_TRIM_BYTES, _CHEAP_WINDOW_BYTES = 16 << 20, 64 << 20
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-
-
-class Heaps:
-    """Hands back the memory that a shuffle window of `window` items leaves when another thread takes over the reading.
-
-    glibc gives each thread a heap of its own. The old thread's stays resident as its samples leave the window,
-    while the new thread's fills, which would double the window's memory.
-    """
-
-    def __init__(self) -> None:
-        self.window = self._items_left = 0
-        self._untrimmed = self.window_bytes = 0.0
-        self._reader: threading.Thread | None = None
-
-    def note(self, items: int, nbytes: float) -> None:
-        """Hear of items that this thread has read."""
-        self.window_bytes = self.window * nbytes / items if items else self.window_bytes
-        before, self._reader = self._reader, threading.current_thread()
-        # Each lane's thread keeps to its heap, and one that starts after a pause inherits that of the one that ended.
-        if before and before is not self._reader and {before.name, self._reader.name} != {READER}:
-            self._items_left = 2 * self.window  # By then, all that the other thread read is gone.
-        if self._items_left > 0:
-            self._items_left -= items
-            self._untrimmed += nbytes
-            if self._untrimmed >= _TRIM_BYTES and _trim:
-                self._untrimmed = 0
-                _trim(0)
-
+from shardline.engine.running.heaps import Heaps, ReaderThreads
 
 # Samples that are scanned but not yet taken: enough for a shuffle window's next piece. What hides a network's
 # latency is the storage's own read-ahead.
@@ -84,8 +52,7 @@ class ReadAhead:
             if self.finished or self._closed or not self._has_room(0.5):
                 return
             if self.thread is None and not self._prefetcher.in_caller:
-                self.thread = threading.Thread(target=self._fill, name=READER, daemon=True)
-                self.thread.start()
+                self.thread = self._prefetcher.threads.run(self._fill)
             self._changed.notify_all()
 
     def _read(self) -> None:
@@ -195,11 +162,12 @@ class Prefetcher:
         self._parked: dict[Hashable, _Parked] = {}
         self._ending: list[threading.Thread] = []
         self.heaps = Heaps()
+        self.threads = ReaderThreads(self.heaps)
         self._waiting, self._slack, self.in_caller = 0.0, _SLACK_SECONDS, True
 
     def begin_pass(self) -> None:
         """Give reading without a thread a new chance, unless a large window would have to move to another heap."""
-        if self.in_caller or self.heaps.window_bytes < _CHEAP_WINDOW_BYTES:
+        if self.in_caller or not self.heaps.are_large:
             self._slack, self.in_caller = _SLACK_SECONDS, self._waiting >= 0
 
     def note_read(self, seconds: float, nbytes: float) -> None:
@@ -249,11 +217,11 @@ class Prefetcher:
     def forget(self, ahead: ReadAhead, thread: threading.Thread | None) -> None:
         """Hear that a read-ahead was closed, perhaps with its thread still running."""
         self.open.discard(ahead)
-        self._ending = [ending for ending in (*self._ending, thread) if ending and ending.is_alive()]
+        self._ending = [ending for ending in {*self._ending, thread} if ending and ending.is_alive()]
 
     def close(self) -> list[threading.Thread]:
         """Close every read-ahead, and return the threads that have yet to end."""
         self._parked.clear()
         for ahead in list(self.open):
             ahead.close()
-        return self._ending
+        return self._ending + self.threads.dismiss()
