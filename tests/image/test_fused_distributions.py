@@ -73,7 +73,7 @@ def test_a_recipe_has_its_originals_distribution(recipe, api):
 
 
 @pytest.mark.parametrize(
-    "change", [{"scale": (0.2, 1)}, {"jitter": 0.5}, {"grey": 0.35}, {"solarize": 0.05}, {"hue": 0.2}], ids=str
+    "change", [{"scale": (0.2, 1)}, {"jitter": 0.3}, {"grey": 0.35}, {"solarize": 0.05}, {"hue": 0.2}], ids=str
 )
 def test_the_test_notices_another_parameter(change):
     assert least_p_value(dino(v1, **change), dino(v1)) < 1e-4
