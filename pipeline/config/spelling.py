@@ -52,3 +52,13 @@ def unknown(where: str, kind: str, name: object, known: Iterable[str]) -> UsageE
 def inside(where: str, name: object) -> str:
     """The path of a key, as an override would spell it."""
     return f"{where}.{name}" if where else str(name)
+
+
+def dtype(text: str, where: str) -> object:
+    """The torch dtype of this name."""
+    import torch
+
+    dtypes = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+    if (name := text.removeprefix("torch.")) not in dtypes:
+        raise unknown(where, "dtype", name, dtypes)
+    return dtypes[name]

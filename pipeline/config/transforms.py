@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardline.config.spelling import inside, unknown
+from shardline.config.spelling import dtype, inside, unknown
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 
@@ -67,19 +67,19 @@ def _step(value: Any, named: Mapping[str, Any], where: str) -> Any:
 
 def _argument(name: str, value: Any, named: Mapping[str, Any], where: str) -> Any:
     """The argument of a step, with objects in place of their names."""
-    import torch
     from torchvision.transforms import AutoAugmentPolicy, InterpolationMode
 
     if name == "transforms":
         return _steps(value, named, where)
+    if name == "dtype" and isinstance(value, str):
+        return dtype(value.lower(), where)
     choices: dict[str, dict[str, Any]] = {
         "interpolation": {mode.value: mode for mode in InterpolationMode},
         "policy": {policy.value: policy for policy in AutoAugmentPolicy},
-        "dtype": {own: each for own, each in vars(torch).items() if isinstance(each, torch.dtype)},
     }
     if name not in choices or not isinstance(value, str):
         return _with_tuples(value)
-    if (word := value.lower().removeprefix("torch.")) not in choices[name]:
+    if (word := value.lower()) not in choices[name]:
         raise unknown(where, name, word, choices[name])
     return choices[name][word]
 

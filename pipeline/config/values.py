@@ -14,7 +14,7 @@ from typing import Any, Literal
 from shardline.config import signatures, transforms
 from shardline.config.environment import Environment
 from shardline.config.permissions import Permissions
-from shardline.config.spelling import NUMBER, TRUTHS, Word, inside, nearest, number, unknown
+from shardline.config.spelling import NUMBER, TRUTHS, Word, dtype, inside, nearest, number, unknown
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.sources.image.fusing.decoder import Transform
@@ -143,12 +143,7 @@ class Converter:
         if str in kinds or Any in kinds:
             return str(text)
         if _is_dtype(kinds):
-            import torch
-
-            dtypes = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
-            if (name := text.removeprefix("torch.")) not in dtypes:
-                raise unknown(where, "dtype", name, dtypes)
-            return dtypes[name]
+            return dtype(text, where)
         if Literal in kinds:
             raise unknown(where, "choice", text, map(str, kinds[Literal]))
         if Callable in kinds or any(kind not in _WORDS and not dataclasses.is_dataclass(kind) for kind in kinds):

@@ -18,11 +18,12 @@ from shardline.sources.shards import manifest
 from shardline.sources.shards.pages import PageCache, Table
 from shardline.sources.shards.sidecar import CHECKSUMS, REINDEX
 from shardline.tools.jobs.progress import reached
+from shardline.tools.packing.naming import IMAGE_EXTENSIONS
 from shardline.tools.shard import Shard
 
 _KINDS = {"split": "are apart, because", "duplicate": "Pack each name once", "truncated": r"truncated|cut short"}
 _KEY = re.compile(r"""\b[Ss]ample ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
-_IMAGES = {"jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "pbm"}
+
 _PICKLES = {"pkl", "pickle", "pyd"}
 
 
@@ -168,7 +169,7 @@ class _Check:
 @lru_cache(maxsize=1024)
 def _decoder(field: str) -> Decoder | None:
     extension = field.removesuffix(".gz").rpartition(".")[2]
-    if extension in _IMAGES:  # as a PIL image, which needs no torch
+    if extension in IMAGE_EXTENSIONS:  # as a PIL image, which needs no torch
         from shardline.sources import image
 
         return as_decoder(field, image.pil(None))

@@ -9,9 +9,8 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
-from shardline.tools.packing.naming import IMAGES
+from shardline.tools.packing.naming import IMAGE_EXTENSIONS
 
-_IMAGES = IMAGES | {"jpeg", "tif"}
 _MASK_NAME = re.compile(r"(^|[._ -])(masks?|seg|segm|segmentation|labels?|labelids|panoptic|instances?)[._ -]")
 
 
@@ -53,7 +52,7 @@ class Recoding:
                     "Name the images to store with pixel_fields (--pixel-fields), or choose the other format."
                 )
             try:
-                is_changed = self._is_stored(field) or (self.max_side and extension in _IMAGES)
+                is_changed = self._is_stored(field) or (self.max_side and extension in IMAGE_EXTENSIONS)
                 changed[name] = self._recoded(sample, field) if is_changed else data
             except (DataError, OSError, ValueError) as error:
                 changed[name], what = data, "decoded" if self._is_stored(field) else "shrunk"
@@ -69,7 +68,7 @@ class Recoding:
 
     def _is_stored(self, field: str) -> bool:
         if self.pixel_fields is None:
-            return bool(self.pixels) and field.lower() in _IMAGES and not self._is_mask(field)
+            return bool(self.pixels) and field.lower() in IMAGE_EXTENSIONS and not self._is_mask(field)
         return field.lower() in self.pixel_fields
 
     def _recoded(self, sample: dict[str, Any], field: str) -> bytes:
@@ -78,7 +77,7 @@ class Recoding:
         if self._is_stored(field):
             return stored_pixels(sample[field], str(self.pixels), self.max_side)
         shrunk = shrink(sample[field], self.max_side or 0, self.quality, self._is_mask(field))
-        images = [name for name in sample if name.lower().rpartition(".")[2] in (*_IMAGES, "npy")]
+        images = [name for name in sample if name.lower().rpartition(".")[2] in (*IMAGE_EXTENSIONS, "npy")]
         unnamed = self.mask_fields is None and not any(map(self._is_mask, images))
         if unnamed and len(images) > 1 and shrunk is not sample[field] and looks_like_mask(sample[field]):
             _warn(

@@ -36,10 +36,7 @@ class FloatImages(NamedTuple):
     channels: frozenset[int]
 
 
-_NO_FLOATS = FloatImages(0, frozenset())
-
-
-def mover_for(stage: ToDevice, float_images: FloatImages = _NO_FLOATS) -> Mover:
+def mover_for(stage: ToDevice, float_images: FloatImages) -> Mover:
     """What moves this process's batches."""
     device = torch.device(stage.device)
     if device.type != "cpu" and torch.utils.data.get_worker_info():
@@ -57,7 +54,7 @@ class Mover:
 
     ahead = 0
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages = _NO_FLOATS) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages) -> None:
         self.stage, self.device, self._float_images = stage, device, float_images
         self._normalizer = Normalizer()
         self._names = [stage.images] if isinstance(stage.images, (str, int)) else stage.images
@@ -228,15 +225,15 @@ class Mover:
             return False
         if self._names is not None:
             return self._is_named(path)
+        mask_name = next((step for step in path if isinstance(step, str) and _MASK_NAME.search(step)), None)
         if (
             tensor.dtype == torch.float32
             and tensor.shape[-3] in self._float_images.channels
             and not self.stage.normalize
+            and (kind or (not mask_name and (tensor.dim() > 3 or _ROW in path)))
         ):
-            is_mask = any(isinstance(step, str) and _MASK_NAME.search(step) for step in path)
-            if kind or (not is_mask and (tensor.dim() > 3 or _ROW in path)):
-                self._floats[path] = not kind
-                return True
+            self._floats[path] = not kind
+            return True
         # Outside a list, three axes are a batch of masks.
         if tensor.dtype != torch.uint8 or (tensor.dim() == 3 and _ROW not in path and not kind):
             return False
@@ -246,8 +243,8 @@ class Mover:
         if kind:
             self._doubtful += [path] * (tensor.shape[-3] not in channels)
             return tensor.shape[-3] in channels or self._scale is None or len(self._scale) == 1
-        if name := next((step for step in path if isinstance(step, str) and _MASK_NAME.search(step)), None):
-            self._doubtful += [path] * (guess and not name.lower().endswith("masks"))
+        if mask_name:
+            self._doubtful += [path] * (guess and not mask_name.lower().endswith("masks"))
             return False
         # One tensor for each sample may be its instances' masks. Several for each are views.
         if tensor.dim() == 3 and path.count(_ROW) == 1 and path != self._listed:
@@ -311,7 +308,7 @@ class CudaMover(Mover):
 
     ahead = 1
 
-    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages = _NO_FLOATS) -> None:
+    def __init__(self, stage: ToDevice, device: torch.device, float_images: FloatImages) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(stage, torch.device("cuda", index), float_images)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call,unused-ignore]

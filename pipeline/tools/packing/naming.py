@@ -10,6 +10,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f]")
 _SPELLINGS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tif": "tiff"}
 
 IMAGES = frozenset({"jpg", "png", "webp", "tiff", "bmp", "gif", "ppm", "pgm", "pbm"})
+IMAGE_EXTENSIONS = IMAGES | {"jpeg", "tif"}  # With the spellings that others' shards keep.
 KNOWN = IMAGES | {
     *("avif", "heic", "dcm", "nii", "nii.gz", "pdf", "txt", "json", "npy", "npz", "pt", "safetensors"),
     *("wav", "flac", "mp3", "ogg", "opus", "m4a", "mp4", "m4v", "mov", "mkv", "webm", "avi"),
