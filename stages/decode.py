@@ -12,6 +12,7 @@ import numpy as np
 from shardline.sources.codecs import as_decoder, decoder_for
 from shardline.sources.codecs.decoder import Decoder, Failed
 from shardline.sources.errors import DataError, LimitError, ShardlineWarning, UsageError, cause_of, is_fatal
+from shardline.sources.scope import current
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.randomness import next_field
@@ -72,6 +73,7 @@ class Decode(SampleStage):
         chosen = (
             {name: named for name in names if (named := self._named(name, present)) is not None} if self._chosen else {}
         )
+        self._check_draws_are_shared(samples, chosen)
         errors: dict[int, Exception] = {}
         leaders: list[tuple[Decoder, list[Any]]] = []
         for name in names:
@@ -107,6 +109,20 @@ class Decode(SampleStage):
         if errors:
             raise errors[0] if len(samples) == 1 else PartlyDone(self, samples, errors)
         return samples
+
+    def _check_draws_are_shared(self, samples: list[Any], chosen: dict[str, str]) -> None:
+        """A transform's unfused steps draw from the global generators, which a pool's threads cannot seed."""
+        if current.scope is None or current.scope.seeds_globals:
+            return
+        choices = {name: self._chosen[known] for name, known in chosen.items()}
+        names = [name for name, choice in choices.items() if isinstance(choice, Decoder) and choice.runs_user_code]
+        for sample in samples:
+            files = [value for name in names if (value := sample.get(name)) is not None]
+            if sum(len(value) if isinstance(value, (list, tuple)) else 1 for value in files) > 1:
+                raise UsageError(
+                    f"A sample has several images in {names}, and on threads the steps that are not fused would draw "
+                    'differently for each. Leave mode="threads" out, or use only steps that are fused.'
+                )
 
     def _warn_if_missed(self, name: str, default: Decoder | None, samples: list[Any], chosen: dict[str, str]) -> None:
         """Warn of a sample that none of the user's decoders applies to, where one was probably meant for `name`."""

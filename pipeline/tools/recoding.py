@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from shardline.sources.codecs.text import parse_json
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.tools.packing.naming import IMAGE_EXTENSIONS
 
 _MASK_NAME = re.compile(r"(^|[._ -])(masks?|seg|segm|segmentation|labels?|labelids|panoptic|instances?)[._ -]")
+_COORDINATES = re.compile(r"(^|_)(b?box(es)?|keypoints|landmarks|polygons?|segmentation)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Recoding:
             except (DataError, OSError, ValueError) as error:
                 changed[name], what = data, "decoded" if self._is_stored(field) else "shrunk"
                 _warn(f"{place(field)} cannot be {what}, and is packed as it is: {error}")
+        if self.max_side:
+            _check_coordinates(sample, self.max_side)
         if self.pixel_fields and not any(map(self._is_stored, sample)):
             _warn(f"Some samples have none of the pixel_fields {self.pixel_fields}, so their images stay encoded.")
         return changed
@@ -85,6 +90,36 @@ class Recoding:
                 "mask_fields (--mask-fields), or give that no names if there are none."
             )
         return shrunk
+
+
+def _check_coordinates(sample: dict[str, Any], max_side: int) -> None:
+    """Refuse to shrink an image whose JSON has places in pixels: its layout is unknown, so they cannot follow."""
+    from shardline.sources.image.whole import size
+
+    name, longest = None, 0
+    for field, data in sample.items():
+        extension = field.lower().rpartition(".")[2]
+        with suppress(DataError, ValueError, RecursionError):  # What cannot be read is packed as it is.
+            if extension == "json":
+                name = name or _in_pixels(parse_json(data), field.rpartition(".")[0])
+            elif extension in IMAGE_EXTENSIONS:
+                longest = max(longest, *size(data))
+    if name and longest > max_side:
+        raise UsageError(
+            f"{sample['__key__']!r} has {name!r} in pixels, which would not fit its image once that is shrunk. Leave "
+            "max_side (--max-side) out, or store the coordinates as fractions of the image's size."
+        )
+
+
+def _in_pixels(value: Any, name: str) -> str | None:
+    """The name of some coordinates in `value` that are too large to be fractions."""
+    if isinstance(value, dict):
+        inner = [(each, name if key in ("x", "y", "w", "h") else key) for key, each in value.items()]
+    elif isinstance(value, list):
+        inner = [(each, name) for each in value]
+    else:  # A keypoint's visibility goes up to 2.
+        return name if isinstance(value, (int, float)) and value > 2 and _COORDINATES.search(name) else None
+    return next(filter(None, (_in_pixels(*each) for each in inner)), None)
 
 
 def _warn(message: str) -> None:

@@ -125,3 +125,14 @@ def test_its_draw_is_shared_by_fields_and_not_by_views():
 def test_what_it_gives_goes_on_as_it_is(steps):
     transform = v2.Compose(steps)
     assert mean_error(sl.image.fuse(transform)(DATA, 0), original(transform, DATA)) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore::shardline.ShardlineWarning")
+def test_on_threads_several_images_are_refused_since_they_could_not_share_its_draw():
+    def on_threads(sample):
+        return list(sl.dataset([sample]).decode(png=sl.image.fuse(v1.RandomPerspective())).parallel(2, mode="threads"))
+
+    assert len(on_threads({"png": DATA})) == 1
+    for sample in ({"a.png": DATA, "b.png": DATA}, {"png": [DATA, DATA]}):
+        with pytest.raises(sl.UsageError, match="draw differently"):
+            on_threads(sample)

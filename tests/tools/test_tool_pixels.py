@@ -78,3 +78,13 @@ def test_a_mask_is_known_by_its_name_and_a_drawing_is_still_interpolated(tmp_pat
     sl.tools.pack(tmp_path / "in", tmp_path / "out", compound="seg.png", max_side=20, workers=1)
     drawing, mask = (sl.image.tensor(None)(read_back(tmp_path / "out")[0][name]) for name in ("png", "seg.png"))
     assert abs(drawing.float().mean() - 191) < 3 and set(mask.unique().tolist()) <= {0, 255}
+
+
+def test_an_image_is_not_shrunk_from_under_its_boxes(tmp_path):
+    def packed(name, box, max_side):
+        write_files(tmp_path / name, {"a.jpg": saved("JPEG"), "a.json": f'{{"id": 9, "objects": [{{"bbox": {box}}}]}}'})
+        return sl.tools.pack(tmp_path / name, tmp_path / f"{name}-out", max_side=max_side, workers=1).samples
+
+    assert packed("fractions", [0.1, 0.2, 0.5, 1], 20) == packed("fits", [4, 4, 30, 20], 40) == 1
+    with pytest.raises(sl.UsageError, match="'a' has 'bbox' in pixels"):
+        packed("pixels", [4, 4, 30, 20], 20)
