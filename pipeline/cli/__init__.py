@@ -35,6 +35,7 @@ COMMANDS = {
     "get": "Show or save the sample with a key.",
     "verify": "Find damage, duplicate keys, split samples and stale indexes.",
     "reshard": "Rewrite shards: even sizes, shuffled, filtered, regrouped or compressed.",
+    "measure": "Write a table of each sample's size, duration, tokens or other columns.",
     "preview": "Write an HTML page of samples.",
     "plan": "Show each rank's steps and bytes, or the keys of one step.",
     "profile": "Run a config's pipeline and name its bottleneck.",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardline.tools.indexing import index
     from shardline.tools.inspecting import get, info, ls
+    from shardline.tools.measuring.measure import measure
     from shardline.tools.packing.pack import pack
     from shardline.tools.plan import plan
     from shardline.tools.preview import preview
@@ -15,13 +16,14 @@ if TYPE_CHECKING:
     from shardline.tools.resharding.reshard import reshard
     from shardline.tools.verifying import verify
 
-__all__ = ["get", "index", "info", "ls", "pack", "plan", "preview", "profile", "reshard", "verify"]
+__all__ = ["get", "index", "info", "ls", "measure", "pack", "plan", "preview", "profile", "reshard", "verify"]
 
 _HOMES = {
     "get": "inspecting",
     "index": "indexing",
     "info": "inspecting",
     "ls": "inspecting",
+    "measure": "measuring.measure",
     "pack": "packing.pack",
     "plan": "plan",
     "preview": "preview",

@@ -8,7 +8,9 @@ from contextlib import suppress
 
 import local_ray
 import psutil
+import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from faulty_http import serve
 from tool_kit import COMMAND, snapshot, start, wait_for, write_dataset, write_files
 
@@ -71,6 +73,21 @@ def test_index_verify_and_reshard_give_the_same_results(cluster, tmp_path):
     on_ray(cluster, "reshard", source, tmp_path / "ray", "--shuffle", "--regroup", "--shards", 3)
     sl.tools.reshard(source, tmp_path / "local", shuffle=True, regroup=True, shards=3)
     assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "local")
+
+
+def test_measure_gives_the_same_tables(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_dataset("in")
+    write_files(tmp_path, {"ray_columns.py": "def label(sample):\n    return {'label': int(sample['cls'])}\n"})
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save("tokenizer.json")
+    flags = ["--tokens", "tokenizer.json", "--decodes", "--function", "ray_columns:label"]
+    assert on_ray(cluster, "measure", "in", "ray", *flags)["samples"] == 40
+    sl.tools.measure("in", "local", tokens=tokenizer, decodes=True, function=lambda s: {"label": int(s["cls"])})
+    assert snapshot("ray") == snapshot("local")
+    row = {"key": "0039", "tokens": 2, "decodes": True, "error": None, "label": 39}
+    assert pq.read_table("ray/in-03.parquet").to_pylist()[-1] == row
 
 
 def test_relative_paths_are_the_callers(cluster, tmp_path, monkeypatch):
