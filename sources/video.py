@@ -107,8 +107,8 @@ class Frames(Decoder):
     size: tuple[int, int] | None
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
-        with _open(data, limits) as track:
-            return _stack(itertools.islice(_decode(track), 0, None, self.stride), self.size, limits)
+        with open_track(data, limits) as track:
+            return _stack(itertools.islice(decode_track(track), 0, None, self.stride), self.size, limits)
 
 
 @dataclass(frozen=True)
@@ -125,14 +125,14 @@ class Clip(Decoder):
         return self.start == "random"
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Pixels:
-        with _open(data, limits) as track:
+        with open_track(data, limits) as track:
             found = self._seek(track, seed) or self._sweep(track, seed)
             return _stack(found, self.size, limits)
 
     def _seek(self, track: _Track, seed: int) -> list[Picture] | None:
         """The clip's frames, or None if the packets' times prove a false guide."""
         stream, packets = track.stream, track.packets
-        shown = _timeline(stream, packets)
+        shown = timeline(stream, packets)
         if shown is None:
             return None
         chosen = self._choose((shown - shown[0]) * float(stream.time_base), seed)
@@ -145,7 +145,7 @@ class Clip(Decoder):
         reached = -np.inf
         for time, entry in zip(wanted, entries.tolist()):
             if packets[keyframes[entry]].pts > reached:
-                source = _decode(track, keyframes[entry])
+                source = decode_track(track, keyframes[entry])
             while reached < time:
                 picture = next(source, None)
                 if picture is None or picture.frame.pts is None or picture.frame.pts > time:
@@ -156,13 +156,13 @@ class Clip(Decoder):
 
     def _sweep(self, track: _Track, seed: int) -> list[Picture]:
         """The clip's frames by two passes, of which the first counts: keeping all would take gigabytes."""
-        times = [picture.frame.time for picture in _decode(track)]
+        times = [picture.frame.time for picture in decode_track(track)]
         if not times:
             return []
         if None in times:
             times = [number / float(track.stream.guessed_rate or 25) for number in range(len(times))]
         chosen = self._choose(np.sort(times) - min(times), seed).tolist()
-        needed = itertools.islice(_decode(track), chosen[-1] + 1)
+        needed = itertools.islice(decode_track(track), chosen[-1] + 1)
         found = {number: picture for number, picture in enumerate(needed) if number in chosen}
         return [found[number] for number in chosen]
 
@@ -192,7 +192,7 @@ class Clip(Decoder):
 
 
 @contextmanager
-def _open(data: bytes, limits: Limits) -> Iterator[_Track]:
+def open_track(data: bytes, limits: Limits) -> Iterator[_Track]:
     """The first video stream and its packets. Listing them costs little, and gives exact frame times."""
     with opened(data, "video") as (file, stream):
         limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
@@ -205,7 +205,7 @@ def _open(data: bytes, limits: Limits) -> Iterator[_Track]:
         yield _Track(stream, packets, hidden, aspect or Fraction(1), overrides)
 
 
-def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
+def timeline(stream: Any, packets: list[Any]) -> Numbers | None:
     """The frames' timestamps in the order of showing, if the packets tell them."""
     codec = stream.codec_context
     # VP8 has packets that show nothing, and AVI stamps frames in the order of decoding.
@@ -217,7 +217,7 @@ def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
     return shown if len(shown) and shown[0] >= packets[0].pts and np.diff(shown).all() else None
 
 
-def _decode(track: _Track, first: int = 0) -> Iterator[Picture]:
+def decode_track(track: _Track, first: int = 0) -> Iterator[Picture]:
     """The pictures from packet number `first` on."""
     stream, codec = track.stream, track.stream.codec_context
     codec.flush_buffers()

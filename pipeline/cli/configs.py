@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-import pkgutil
-import sys
 from typing import Any
 
-from shardline.sources.errors import UsageError
+from shardline.cli.options import imported
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -28,14 +25,5 @@ def config(args: argparse.Namespace) -> dict[str, Any]:
     allow: dict[str, Any] = {}
     for text in args.allow:
         name, equals, place = text.partition("=")
-        allow[name] = _imported(place) if equals else True
+        allow[name] = imported(place, "--allow", "NAME=MODULE:FUNCTION") if equals else True
     return {"overrides": args.set, "allow": allow}
-
-
-def _imported(place: str) -> Any:
-    if os.getcwd() not in sys.path:  # An installed command does not look there, as `python -m` does.
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(place)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"--allow cannot import {place!r}: {error}. Write it as NAME=MODULE:FUNCTION.") from None

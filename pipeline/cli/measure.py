@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
-import pkgutil
-import sys
 from typing import Any
 
 from shardline import tools
 from shardline.cli import options
 from shardline.cli.terminal import Result, counted
-from shardline.sources.errors import UsageError
 
 _OWN = ("out", "size", "duration", "tokens", "text_field", "add_special_tokens", "decodes", "overwrite")
 
@@ -32,19 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_workers(parser)
 
 
-def _function(place: str) -> Any:
-    if os.getcwd() not in sys.path:  # An installed command does not look there, as `python -m` does.
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(place)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"--function cannot import {place!r}: {error}. Write it as MODULE:NAME.") from None
-
-
 def run(args: argparse.Namespace) -> Result:
     done = tools.measure(
         **{name: getattr(args, name) for name in _OWN},
-        function=None if args.function is None else _function(args.function),
+        function=None if args.function is None else options.imported(args.function, "--function", "MODULE:NAME"),
         **options.shards(args),
         **options.workers(args),
     )

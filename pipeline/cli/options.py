@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import pkgutil
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,16 @@ def positive(text: str) -> int:
     if not re.fullmatch(r"\d[\d_]*(?<!_)", text) or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def imported(place: str, option: str, form: str) -> Any:
+    """The object at MODULE:NAME. An error names the `option` that gave it, and the `form` that this takes."""
+    if os.getcwd() not in sys.path:  # An installed command does not look there, as `python -m` does.
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(place)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{option} cannot import {place!r}: {error}. Write it as {form}.") from None
 
 
 def names(text: str) -> list[str]:

@@ -123,7 +123,7 @@ class _Check:
             self.found.append(("checksum", key, f"The field {field!r} has changed since it was indexed."))
         for field, data in sample.items() if self._decode else ():
             try:
-                if decoder := _decoder(field):
+                if decoder := checking_decoder(field):
                     decoder(data)
             except (ImportError, MemoryError):
                 raise
@@ -167,7 +167,8 @@ class _Check:
 
 
 @lru_cache(maxsize=1024)
-def _decoder(field: str) -> Decoder | None:
+def checking_decoder(field: str) -> Decoder | None:
+    """The decoder that shows whether a field is sound, or None for pickles and unknown extensions."""
     extension = field.removesuffix(".gz").rpartition(".")[2]
     if extension in IMAGE_EXTENSIONS:  # as a PIL image, which needs no torch
         from shardline.sources import image

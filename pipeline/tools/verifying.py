@@ -75,7 +75,8 @@ def verify(
             "known": [(shard.count, shard.index and shard.index.entry) for shard in shards],
             "options": (decode, end_marker, fingerprint(key)),
         }
-        journal = Journal(storage, join(os.fspath(work or scratch_folder()), f"verify-{digest(job)}/"), job)
+        place = join(os.fspath(work or scratch_folder()), f"verify-{digest(job)}/")
+        journal = Journal(storage, place, job, movable=True)
         results = journal.run(runner, partial(check_shard, decode), shards, "Verifying", tied_here(shards))
         journal.clear()
     hashes = []

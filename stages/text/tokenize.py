@@ -58,7 +58,7 @@ class Native:
     def __call__(self, texts: list[Any]) -> list[Any]:
         with self._lock:
             if self._encode is None:
-                tokenizer = _plain(self._given)
+                tokenizer = plain_tokenizer(self._given)
                 self._encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
         _check_strings(texts)
         encodings = self._encode(texts, add_special_tokens=self._special)
@@ -115,7 +115,7 @@ def _check_surrogates(texts: list[Any]) -> None:
             )
 
 
-def _plain(given: Any) -> Any:
+def plain_tokenizer(given: Any) -> Any:
     """A tokenizer whose result depends on the one text alone, and holds all of it."""
     kind = require("tokenizers", "text").Tokenizer
     if isinstance(given, (str, os.PathLike)):

@@ -57,10 +57,13 @@ def scratch_folder() -> str:
 
 
 class Journal:
-    """A folder of one job's own. `job` holds, by name, all that decides the job's result."""
+    """A folder of one job's own. `job` holds, by name, all that decides the job's result.
 
-    def __init__(self, storage: Storage, folder: str, job: Mapping[str, Any]) -> None:
-        self._storage, self.folder = storage, folder
+    `movable` says that the tool has a `work=` option, which puts the folder elsewhere.
+    """
+
+    def __init__(self, storage: Storage, folder: str, job: Mapping[str, Any], movable: bool = False) -> None:
+        self._storage, self.folder, self._movable = storage, folder, movable
         self._job = {"version": VERSION} | {name: digest(value) for name, value in job.items()}
 
     def differences(self) -> list[str] | None:
@@ -84,9 +87,9 @@ class Journal:
             except OSError as error:
                 if isinstance(error, ShardlineError):
                     raise
+                other = ", or for temporary files another folder as work= (--work)" if self._movable else ""
                 raise UsageError(
-                    f"Cannot write into {redact(self.folder)}: {error.strerror}. Choose another output, or for "
-                    "temporary files another folder as work= (--work)."
+                    f"Cannot write into {redact(self.folder)}: {error.strerror}. Choose another output{other}."
                 ) from None
         names = names_in(self._storage, self.folder)
         for name in names:

@@ -82,10 +82,10 @@ def _of_sound(data: bytes) -> dict[str, Any]:
 
 def _of_video(data: bytes) -> dict[str, Any]:
     """Frames are counted as `sl.video.clip` counts them: by packets, or by decoding where packets do not tell."""
-    with video._open(data, Limits()) as track:
+    with video.open_track(data, Limits()) as track:
         stream = track.stream
-        shown = video._timeline(stream, track.packets)
-        stamps = [picture.frame.pts for picture in video._decode(track)] if shown is None else shown.tolist()
+        shown = video.timeline(stream, track.packets)
+        stamps = [picture.frame.pts for picture in video.decode_track(track)] if shown is None else shown.tolist()
         if not stamps:
             raise DataError("The video has no frames.")
         if len(stamps) == 1 or None in stamps:

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import brief
-from shardline.stages.text.tokenize import Native, Tokenize, _plain, choose_encoder
+from shardline.stages.text.tokenize import Native, Tokenize, choose_encoder, plain_tokenizer
 from shardline.tools.jobs.journal import fingerprint
 from shardline.tools.measuring import media
 from shardline.tools.shard import Shard
@@ -30,7 +30,7 @@ _COLUMNS = {
 def tokenizing(tokenizer: Any, field: str, add_special_tokens: bool, batched: bool) -> Tokenize:
     """The stage of `Pipeline.tokenize`. Its tokenizer is loaded now, so that workers need no file and no Hub."""
     if isinstance(choose_encoder(tokenizer, add_special_tokens, batched), Native):
-        tokenizer = _plain(tokenizer)
+        tokenizer = plain_tokenizer(tokenizer)
     return Tokenize(tokenizer, field, add_special_tokens=add_special_tokens, batched=batched)
 
 

@@ -13,7 +13,7 @@ from shardline.sources.limits import Limits
 from shardline.stages.base.buffers import Work
 from shardline.stages.text.fields import name_in
 from shardline.stages.text.tokenize import Tokenize
-from shardline.tools.findings import _decoder
+from shardline.tools.findings import checking_decoder
 from shardline.tools.jobs.progress import reached
 from shardline.tools.measuring import media
 from shardline.tools.measuring.request import Function, Request
@@ -85,7 +85,7 @@ class _Rows:
         if request.decodes:
             for field, data in sample.items():
                 with _blamed(f"the field {field!r} does not decode"):
-                    if decoder := _decoder(field):
+                    if decoder := checking_decoder(field):
                         decoder(data)
             row["decodes"] = True
         for option, choice in request.media.items():

@@ -148,7 +148,8 @@ def _journals(
     else:
         name = digest([same_place(storage, destination.folder), destination.prefix])
         stem = join(os.fspath(work or scratch_folder()), f"reshard-{name}-")
-    return [Journal(storage, sibling(stem, basename(stem) + step + "/"), job) for step in ("copy", "regroup")]
+    folders = [sibling(stem, basename(stem) + step + "/") for step in ("copy", "regroup")]
+    return [Journal(storage, folder, job, movable=True) for folder in folders]
 
 
 def _copy(
