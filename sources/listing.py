@@ -27,10 +27,11 @@ _Line = tuple[int, list[str]]
 
 
 class Row(NamedTuple):
-    """A row's values by column, and where it is, such as "line 7"."""
+    """A row's values by column, and where it is, such as "line 7". In CSV, `separator` parts its cells."""
 
     where: str
     values: dict[str, Any]
+    separator: str = ""
 
 
 def decode_saved(data: bytes, name: str) -> str:
@@ -78,9 +79,12 @@ def read_rows(data: bytes, name: str, expected: Collection[str], is_data: Callab
             f"{name}, line {_last_line(text[:at])}: there is a NUL character, which no CSV or JSON Lines file holds. "
             "Remove it, or export the table again."
         )
-    if _JSON_START.match(text):
-        return _json(text, name)
-    return _delimited(text, name, expected, is_data)
+    return _json(text, name) if is_json(text) else _delimited(text, name, expected, is_data)
+
+
+def is_json(text: str) -> bool:
+    """Whether a table that starts with `text` is made of JSON objects."""
+    return bool(_JSON_START.match(text))
 
 
 def _parquet(data: bytes, name: str) -> list[Row]:
@@ -176,9 +180,8 @@ def _delimited(text: str, name: str, expected: Collection[str], is_data: Callabl
             )
         if cells != columns:  # files that were joined repeat their header
             cells += [""] * (len(columns) - len(cells))
-            rows.append(
-                Row(f"line {line}", {n: cell for n, column, cell in zip(names, columns, cells) if column or cell})
-            )
+            values = {n: cell for n, column, cell in zip(names, columns, cells) if column or cell}
+            rows.append(Row(f"line {line}", values, separator))
     if swallowing:
         warnings.warn(
             f"{name}, line {swallowing[0]}: a quoted cell runs over lines that look like rows, which are read as its "

@@ -26,9 +26,7 @@ class ArrowFile(TableFile):
     def __init__(self, source: Source, file: File, columns: Sequence[str] | None) -> None:
         super().__init__(file, columns)
         with source.for_pyarrow() as native:
-            names = require("pyarrow.ipc", "parquet").open_file(native).schema.names
-            self._check_columns(names)
-            self._fields = sorted(map(names.index, columns or ()))
+            self._set_schema(require("pyarrow.ipc", "parquet").open_file(native).schema)
             end = native.size() - len(FILE_MAGIC) - 4
             length = _number(native.read_at(4, end), 0, "<I")
             footer = native.read_at(length, end - length)
@@ -41,7 +39,8 @@ class ArrowFile(TableFile):
 
     def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         ipc = require("pyarrow.ipc", "parquet")
-        options = ipc.IpcReadOptions(included_fields=self._fields, use_threads=False)
+        fields = sorted(map(self.schema.names.index, self.columns or ()))
+        options = ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         with source.for_pyarrow(mapped=True) as native:
             yield _validated(ipc.open_file(native, options=options).get_batch(group.number))
 
@@ -64,8 +63,7 @@ class ArrowStream(TableFile):
             if position + 8 < native.size():
                 raise DataError(f"{file.name} goes on after its Arrow stream ends. Keep one stream to a file.")
             schema = native.read_at(self._prelude[0][1] if self._prelude else 0, 0)
-        self._schema = require("pyarrow.ipc", "parquet").open_stream(schema).schema
-        self._check_columns(self._schema.names)
+        self._set_schema(require("pyarrow.ipc", "parquet").open_stream(schema).schema)
 
     def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         ipc = require("pyarrow.ipc", "parquet")
@@ -74,7 +72,7 @@ class ArrowStream(TableFile):
             native.seek(start)
             body = native.read_buffer(stop - start)
             if len(self._prelude) == 1:
-                batch = ipc.read_record_batch(body, self._schema)
+                batch = ipc.read_record_batch(body, self.schema)
             else:
                 prelude = [native.read_at(end - at, at) for at, end in self._prelude if at < start]
                 batch = ipc.open_stream(b"".join([*prelude, body])).read_next_batch()

@@ -17,15 +17,18 @@ _MOST_SPANS = 32
 class ParquetFile(TableFile):
     """Keeps its parsed `footer`. If that is set to None, it is read again for each group."""
 
-    def __init__(self, source: Source, file: File, columns: Sequence[str] | None) -> None:
+    def __init__(self, source: Source, file: File, columns: Sequence[str] | None, footer: Any = None) -> None:
         super().__init__(file, columns)
         with source.for_pyarrow() as native:
-            reader = require("pyarrow.parquet", "parquet").ParquetFile(native)
-            self._check_columns(reader.schema_arrow.names)
+            reader = require("pyarrow.parquet", "parquet").ParquetFile(native, metadata=footer)
+            self._set_schema(reader.schema_arrow.remove_metadata())
             self.footer: Any = reader.metadata
             paths = reader.reader.column_paths
         self._leaves = [number for number, path in enumerate(paths) if columns is None or path[0] in columns]
         self.groups = [self._group(number) for number in range(self.footer.num_row_groups)]
+
+    def selecting(self, source: Source, columns: Sequence[str]) -> TableFile:
+        return ParquetFile(source, self.file, columns, self.footer)
 
     def _group(self, number: int) -> Group:
         facts = self.footer.row_group(number)

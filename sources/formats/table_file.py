@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class TableFile:
     """One file's groups, found when it is made, and a way to read each."""
 
     groups: list[Group]
+    schema: Any  # of all its columns, also those that are not selected
 
     def __init__(self, file: File, columns: Sequence[str] | None) -> None:
         self.file, self.columns = file, columns
@@ -42,13 +44,26 @@ class TableFile:
         """The group's selected columns as record batches, of about `rows` rows where there is a choice."""
         raise NotImplementedError
 
-    def _check_columns(self, names: list[str]) -> None:
-        for column in self.columns or ():
-            if column not in names:
-                folded = {name.lower(): name for name in names}
-                nearest = difflib.get_close_matches(column.lower(), folded, 1)
-                hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
-                raise UsageError(f"{self.file.name} has no column {column!r}.{hint} It has {names[:50]}.")
+    def selecting(self, source: Source, columns: Sequence[str]) -> TableFile:
+        """The same file and groups, with other columns selected."""
+        other = copy.copy(self)
+        other.columns = columns
+        other._set_schema(self.schema)
+        return other
+
+    def _set_schema(self, schema: Any) -> None:
+        self.schema = schema
+        check_columns(self.file.name, self.columns or (), schema.names)
+
+
+def check_columns(table: str, wanted: Iterable[str], names: list[str]) -> None:
+    """Raise if one of `wanted` is not among the `names` of the table's columns."""
+    for column in wanted:
+        if column not in names:
+            folded = {name.lower(): name for name in names}
+            nearest = difflib.get_close_matches(column.lower(), folded, 1)
+            hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+            raise UsageError(f"{table} has no column {column!r}.{hint} It has {names[:50]}.")
 
 
 class Source:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,16 @@ from shardline.sources.catalog import Catalog, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.formats.arrow_file import FILE_MAGIC, STREAM_MAGIC, ArrowFile, ArrowStream
+from shardline.sources.formats.column_types import common_type, converted
 from shardline.sources.formats.columns import column_batches
 from shardline.sources.formats.files import File, describe_files, impostor, list_files
 from shardline.sources.formats.parquet_file import ParquetFile
-from shardline.sources.formats.table_file import Source, TableFile, naming
+from shardline.sources.formats.table_file import Group, Source, TableFile, naming
 from shardline.sources.hashing import Numbers, digest
+from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, Urls
 
-_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _KINDS = {b"PAR1": ParquetFile, FILE_MAGIC: ArrowFile, STREAM_MAGIC: ArrowStream}
 # A row as Python objects takes several times the room that it does in columns. Columns are read fastest
 # a whole row group at a time.
@@ -54,16 +57,17 @@ def open_parquet(
     room = [_KEPT_FOOTER_BYTES]
 
     def inspect(file: File, head: bytes) -> TableFile:
-        table = _open_table(storage, file, head, columns)
+        table = open_table(storage, file, head, columns)
         if isinstance(table, ParquetFile):
             room[0] -= table.footer.serialized_size
             table.footer = table.footer if room[0] >= 0 else None
         return table
 
-    return _Tables(storage, list_files(storage, urls, _SUFFIXES, inspect), columns, batch_rows)
+    return _Tables(storage, list_files(storage, urls, SUFFIXES, inspect), columns, batch_rows)
 
 
-def _open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str] | None) -> TableFile:
+def open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str] | None) -> TableFile:
+    """The Parquet or Arrow file that starts with `head`."""
     if not file.plain:
         if storage.seekable(file.url):
             storage.stat(file.url)  # raises if the file is missing
@@ -78,6 +82,29 @@ def _open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str
                 return table
     problem = impostor(head) or (f"not Parquet or Arrow: it starts {head[:16]!r}." if head else "empty.")
     raise DataError(f"{file.name} is {problem}")
+
+
+def is_columnar(head: bytes) -> bool:
+    """Whether the file that starts so is Parquet or Arrow."""
+    return head.startswith(tuple(_KINDS))
+
+
+def read_groups(storage: Storage, table: TableFile, columns: Sequence[str], numbers: Iterable[int]) -> list[Any]:
+    """Some columns of some groups, as record batches. No other columns are fetched, except from an Arrow stream."""
+    with naming(table.file.name):
+        table = table.selecting(Source(storage, table.file), columns)
+
+    def read(group: Group) -> list[Any]:
+        source = Source(storage, table.file, group.spans)
+        with naming(f"{table.file.name}, row group {group.number}"), closing(source):
+            batches = list(table.batches(source, group, group.rows))
+            if sum(map(len, batches)) != group.rows:
+                raise ValueError(f"it does not hold the {group.rows:,} rows that the footer gives")
+            return batches
+
+    groups = [table.groups[number] for number in numbers if table.groups[number].rows]
+    each = map(read, groups) if storage.is_local(table.file.url) else concurrently(read, groups)
+    return [batch for batches in each for batch in batches]
 
 
 class _Tables(Catalog):
@@ -115,6 +142,34 @@ class _Tables(Catalog):
 
     def keys(self, part: int, rows: Numbers) -> list[Any]:
         return list((self._parts[part][2] + rows * self._unit).tolist())
+
+    def column_names(self) -> list[str]:
+        return [] if self._batched else list(self._types)
+
+    @cached_property
+    def _types(self) -> dict[str, dict[Any, str]]:
+        """For each column: its types, each with a file in which it has that type."""
+        types: dict[str, dict[Any, str]] = {}
+        for table in dict.fromkeys(table for table, _, _ in self._parts):
+            for field in table.schema:
+                types.setdefault(field.name, {}).setdefault(field.type, table.file.name)
+        return types
+
+    def column(self, name: str, parts: range) -> Any:
+        pyarrow, kind = require("pyarrow", "parquet"), common_type(name, self._types[name])
+        files: dict[TableFile, list[Group]] = {}
+        for table, group, _ in map(self._parts.__getitem__, parts):
+            files.setdefault(table, []).append(group)
+
+        def read(table: TableFile) -> list[Any]:
+            if name not in table.schema.names:
+                return [pyarrow.nulls(group.rows, kind) for group in files[table]]
+            batches = read_groups(self._storage, table, [name], [group.number for group in files[table]])
+            return [converted(batch[name], kind, name, table.file.name) for batch in batches]
+
+        local = all(self._storage.is_local(table.file.url) for table in files)
+        each = map(read, files) if local else concurrently(read, list(files))
+        return pyarrow.chunked_array([chunk for chunks in each for chunk in chunks], kind)
 
     def read(self, part: int, rows: Numbers) -> Reading:
         return self._reading(part, np.asarray(rows, np.int64), with_cursors=False)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from shardline.sources import compression
 from shardline.sources.errors import NotFoundError, UsageError
 from shardline.sources.hashing import digest
+from shardline.sources.joins.pairing import stem
 from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.folders import SUFFIXES, group
 from shardline.sources.shards.manifest import names_in
@@ -70,18 +70,11 @@ class Output:
         list(concurrently(write_one, list(self.files)))
 
 
-def _stem(name: str) -> str:
-    """A shard's name without its compression and its extension."""
-    stem, suffix = os.path.splitext(name)
-    is_second = suffix.lower() in compression.SUFFIXES and suffix.lower() not in SUFFIXES
-    return os.path.splitext(stem)[0] if is_second else stem
-
-
 def _by_stem(shards: Sequence[Shard]) -> dict[str, list[int]]:
     folders = group([shard.url for shard in shards])
     files: dict[str, list[int]] = {}
     for number, name in sorted(pair for folder in folders for pair in zip(folder.parts, folder.names)):
-        table = _stem(name) + ".parquet"
+        table = stem(name) + ".parquet"
         if table in files:
             raise UsageError(
                 f"{shards[files[table][0]].name} and {shards[number].name} would both get the table {table}. Measure "

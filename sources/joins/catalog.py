@@ -1,0 +1,181 @@
+"""A catalog whose samples have a table's columns as further fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.catalog import Catalog, Reading, Run, consecutive
+from shardline.sources.errors import DataError, UsageError
+from shardline.sources.extras import require
+from shardline.sources.hashing import Numbers, digest
+from shardline.sources.joins.pages import Alignment
+from shardline.sources.joins.shard_fields import FieldRequest, OtherShards
+from shardline.sources.joins.store import PRESENT
+
+_RUN_BYTES = 1 << 20
+
+
+class Joined(Catalog):
+    """The samples of `base`, in its order, each with the values of its row, or with None where it has no row.
+
+    Attributes:
+        name: The table, for messages.
+        fields: For each name that is added to the samples, its name in the table.
+        missing: For each part, how many samples have no row.
+    """
+
+    def __init__(
+        self,
+        base: Catalog,
+        name: str,
+        fields: dict[str, str],
+        alignment: Alignment,
+        parts: Numbers,
+        shards: OtherShards | None = None,
+    ) -> None:
+        """`parts` gives the alignment's number for each part of `base`."""
+        self.base, self.name, self.fields = base, name, fields
+        self._alignment, self._parts, self._shards = alignment, parts, shards
+        self.names, self.counts, self.block, self.nbytes = base.names, base.counts, base.block, base.nbytes
+        self.urls, self.sharing_remedy, self.resumable = base.urls, base.sharing_remedy, base.resumable
+        self.missing: Numbers = np.array(alignment.footer["parts"]["missing"], np.int64)[parts]
+        self._firsts = np.cumsum([0, *alignment.footer["parts"]["samples"]], dtype=np.int64)
+        taken, earlier = {"__key__", "__url__"} if isinstance(base.describe().get("shards"), int) else set(), base
+        while isinstance(earlier, Joined):
+            taken, earlier = taken | earlier.fields.keys(), earlier.base
+        self._refuse_taken(taken, "The samples already have")
+
+    def _refuse_taken(self, names: Any, owner: str) -> None:
+        for name in self.fields:
+            if name in names:
+                raise UsageError(
+                    f"{owner} a field {name!r}, which {self.name} would replace. Name the columns to join, and give "
+                    f'this one another name: columns={{"new_{name.strip("_")}": "{self.fields[name]}"}}.'
+                )
+
+    def digests(self, field: str) -> NDArray[np.uint64]:
+        """For each part, a fingerprint of its values in one of `fields`."""
+        return self._alignment.directory(self.fields[field]).digests[self._parts]
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        facts = self.base.describe()
+        own = {name: digest(self.digests(name).tolist()) for name in self.fields}
+        return facts | {"table values": digest([facts.get("table values"), own])}
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self._description)
+
+    def keys(self, part: int, rows: Numbers) -> list[Any]:
+        return self.base.keys(part, rows)
+
+    def stored_rows(self, part: int) -> Numbers:
+        return self.base.stored_rows(part)
+
+    def close(self) -> None:
+        self._alignment.hints.clear()
+        if self._shards:
+            self._shards.catalog.close()
+        self.base.close()
+
+    def column_names(self) -> list[str]:
+        names = [name for name in self.base.column_names() if name not in self.fields]
+        return names if self._shards else [*names, *self.fields]
+
+    def column(self, name: str, parts: range) -> Any:
+        return self._column(self.fields[name], parts) if name in self.fields else self.base.column(name, parts)
+
+    def _column(self, column: str, parts: range) -> Any:
+        stretches = consecutive(self._parts[parts.start : parts.stop])
+        firsts, kind = self._firsts, self._alignment.directory(column).schema.field(0).type
+        pages = [page for a, b in stretches for page in self._alignment.stretch(column, firsts[a], firsts[b])]
+        return require("pyarrow", "parquet").chunked_array(pages, kind)
+
+    def present(self, parts: range) -> NDArray[np.bool_]:
+        """Whether each sample of some successive parts has a row."""
+        if not self.missing[parts.start : parts.stop].any():
+            return np.ones(self.bounds[parts.stop] - self.bounds[parts.start], bool)
+        return np.array(self._column(PRESENT, parts).to_numpy(), bool)
+
+    def _samples(self, part: int, rows: Numbers) -> Numbers:
+        samples: Numbers = np.asarray(rows, np.int64) + self._firsts[self._parts[part]]
+        return samples
+
+    def expect(self, part: int, rows: Numbers) -> None:
+        self.base.expect(part, rows)
+        if self._shards:
+            self._shards.expect(self._samples(part, rows))
+        else:
+            self._fetch_ahead(part, rows)
+
+    def _fetch_ahead(self, part: int, rows: Numbers) -> None:
+        if not self._alignment.file.is_local:
+            samples = self._samples(part, rows)
+            for column in self.fields.values():
+                if not self._alignment.holds(column, samples):
+                    self._alignment.expect(column, samples)
+
+    def read(self, part: int, rows: Numbers) -> Reading:
+        reading, samples = self.base.read(part, rows), self._samples(part, rows)
+        if self._shards:
+            request = FieldRequest(self._shards, samples)
+            return Reading(self._with_fields(reading, request, part), request.close, reading.close)
+        self._fetch_ahead(part, rows)
+        return Reading(self._with_columns(reading, samples, part), reading.close)
+
+    @cached_property
+    def _most_rows(self) -> int:
+        """How many samples' values fill a run. Small samples may be joined to large embeddings."""
+        places = [self._alignment.footer["columns"][column] for column in self.fields.values()]
+        nbytes = sum(stop - start for start, stop, *_ in places)
+        return max(1, _RUN_BYTES * int(self._firsts[-1]) // max(nbytes, 1))
+
+    def _with_columns(self, reading: Reading, samples: Numbers, part: int) -> Iterator[Run]:
+        for whole in reading:
+            for start in range(0, len(whole.values), self._most_rows):
+                run = _piece(whole, start, start + self._most_rows)
+                own, samples = samples[: len(run.values)], samples[len(run.values) :]
+                columns = [self._alignment.values(column, own) for column in self.fields.values()]
+                self._add(run, [values for values, _ in columns], part)
+                yield run._replace(nbytes=run.nbytes + sum(nbytes for _, nbytes in columns))
+
+    def _with_fields(self, reading: Reading, request: FieldRequest, part: int) -> Iterator[Run]:
+        for whole in reading:
+            start = 0
+            while start < len(whole.values):
+                others = request.take(len(whole.values) - start)
+                run = _piece(whole, start, start := start + len(others))
+                if any(isinstance(other, DataError) for other in others):
+                    values = [
+                        DataError(f"{self.names[part]}, key {key!r}: its joined fields cannot be read. {other}")
+                        if isinstance(other, DataError) and not isinstance(sample, DataError)
+                        else sample
+                        for key, sample, other in zip(run.keys, run.values, others)
+                    ]
+                    run = run._replace(values=values, damaged=True)
+                others = [other if isinstance(other, dict) else {} for other in others]
+                columns = [[other.get(field) for other in others] for field in self.fields.values()]
+                self._add(run, columns, part)
+                yield run._replace(nbytes=run.nbytes + sum(len(data or b"") for each in columns for data in each))
+
+    def _add(self, run: Run, columns: Sequence[list[Any]], part: int) -> None:
+        """Give each sample of `run` its value in each of `columns`."""
+        for name, values in zip(self.fields, columns):
+            for at, (sample, value) in enumerate(zip(run.values, values)):
+                if not (run.damaged and isinstance(sample, DataError)):
+                    if name in sample:
+                        self._refuse_taken([name], f"The sample {run.keys[at]!r} of {self.names[part]} already has")
+                    sample[name] = value
+
+
+def _piece(run: Run, start: int, stop: int) -> Run:
+    if start == 0 and stop >= len(run.values):
+        return run
+    values = run.values[start:stop]
+    damaged = run.damaged and any(isinstance(value, DataError) for value in values)
+    return Run(values, run.keys[start:stop], run.nbytes * len(values) // len(run.values), (), damaged)

@@ -1,0 +1,90 @@
+"""Find the row of each sample, given the ids of both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardline.sources.extras import require
+from shardline.sources.hashing import Numbers
+from shardline.sources.joins.ids import concatenated
+
+_Edits = tuple[tuple[str, str], ...]  # regular expressions, each with its replacement
+
+
+class Form(NamedTuple):
+    """A way in which a table may spell the ids, as the edits after which both sides are equal."""
+
+    of_rows: _Edits = ()
+    of_samples: _Edits = ()
+
+
+_EXTENSION, _ZEROS = (r"\.[^./]*$", ""), (r"^0+([0-9]+)$", r"\1")
+_NEMO = Form((_EXTENSION, (r"[/.]", "_")))
+# A manifest's further segments of one recording are rows for the same member, and so duplicates.
+_NEMO_SEGMENTS = Form((*_NEMO.of_rows, (r"-sub[0-9]+$", "")))
+_FORMS = (Form(), Form((_EXTENSION,)), Form(((r"\.[^/]*$", ""),)), _NEMO, Form((_ZEROS,), (_ZEROS,)))
+
+
+def forms_for(on: str) -> Sequence[Form]:
+    """The forms to try for this column of ids. Of two that match as many samples, the earlier one is taken."""
+    return (_FORMS[0], _NEMO_SEGMENTS, *_FORMS[1:]) if on == "audio_filepath" else _FORMS
+
+
+def edited(ids: Any, edits: _Edits) -> Any:
+    for pattern, replacement in edits:
+        ids = require("pyarrow.compute", "parquet").replace_substring_regex(ids, pattern, replacement)
+    return ids
+
+
+class Match(NamedTuple):
+    """Which samples and rows have the same id. An id is known by the first sample that has it.
+
+    Attributes:
+        of_samples: For each sample, the first sample with its id, or -1 if it has none.
+        of_rows: For each row, the first sample with its id, or -1.
+        rows_each: For each sample, how many rows have its id.
+    """
+
+    form: Form
+    of_samples: Numbers
+    of_rows: Numbers
+    rows_each: Numbers
+
+    def rows(self, last: bool) -> Numbers:
+        """For each sample, its first or its last row, or -1."""
+        used = np.flatnonzero(self.of_rows >= 0)
+        chosen = np.full(len(self.of_samples) + 1, -1 if last else len(self.of_rows))
+        (np.maximum if last else np.minimum).at(chosen, self.of_rows[used], used)
+        return np.where(self.rows_each > 0, chosen[self.of_samples], -1)
+
+    def repeats(self) -> Numbers:
+        """The samples whose id an earlier sample has."""
+        return np.flatnonzero((self.of_samples != np.arange(len(self.of_samples))) & (self.of_samples >= 0))
+
+
+def best_match(samples: Any, rows: Any, forms: Sequence[Form]) -> Match:
+    """The match under the form that gives the most samples a row, and makes no two samples' ids alike."""
+    best = _match(samples, rows, forms[0])
+    repeats = len(best.repeats())
+    for form in forms[1:]:
+        found = np.count_nonzero(best.rows_each)
+        if found >= len(samples) - samples.null_count:
+            break
+        theirs, ours = edited(rows, form.of_rows), edited(samples, form.of_samples)
+        changed = [not theirs.equals(rows), not ours.equals(samples)]
+        if sum(changed) == 1:  # If both sides write leading zeros, "07" and "007" are different ids.
+            match = _match(ours, theirs, form)
+            if np.count_nonzero(match.rows_each) > found and len(match.repeats()) == repeats:
+                best = match
+    return best
+
+
+def _match(samples: Any, rows: Any, form: Form) -> Match:
+    compute = require("pyarrow.compute", "parquet")
+    firsts = compute.index_in(concatenated([samples, rows]), value_set=samples, skip_nulls=True).fill_null(-1)
+    of_samples, of_rows = np.split(firsts.to_numpy(), [len(samples)])
+    counts = np.bincount(of_rows[of_rows >= 0], minlength=len(samples) + 1)  # The last one, 0, is for -1.
+    return Match(form, of_samples, of_rows, counts[of_samples])
