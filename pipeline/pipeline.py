@@ -24,6 +24,7 @@ from shardline.engine.state import State
 from shardline.fluent.core import CoreMethods
 from shardline.fluent.distill import DistillMethods
 from shardline.fluent.media import MediaMethods
+from shardline.fluent.tables import TableMethods
 from shardline.fluent.text import TextMethods
 from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import check_count
@@ -36,7 +37,7 @@ from shardline.stats import Stats
 Self = TypeVar("Self", bound="Pipeline")
 
 
-class Pipeline(CoreMethods, TextMethods, MediaMethods, DistillMethods, IterableDataset[Any]):
+class Pipeline(CoreMethods, TableMethods, TextMethods, MediaMethods, DistillMethods, IterableDataset[Any]):
     """Stages, from a source to batches. Each fluent method returns a new pipeline with one more.
 
     Building one does no I/O and starts no thread. Iterate over it directly, or give it to a DataLoader.

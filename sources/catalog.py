@@ -14,6 +14,9 @@ from shardline.sources.hashing import Numbers
 
 Known = Literal["nothing", "counts", "offsets"]
 
+TABLE_VALUES, TABLE_CHOICE = "table values", "table choice"
+"""Two facts of `describe`: what joined tables give the samples, and what tables make of the order."""
+
 
 class Run(NamedTuple):
     """Successive samples of one part: about a megabyte of them, so that overheads vanish.
@@ -31,6 +34,20 @@ class Run(NamedTuple):
     nbytes: int
     cursors: Sequence[int] = ()
     damaged: bool = False
+
+
+class Drawing(NamedTuple):
+    """An epoch is `size` draws with replacement. `sums` are the running sums of the weights, and end at exactly 1."""
+
+    size: int
+    sums: NDArray[np.float64]
+
+    @staticmethod
+    def of(size: int, weights: NDArray[np.float64]) -> Drawing:
+        """The weights must be finite, none below 0, and one above."""
+        sums = np.cumsum(weights / weights.max())
+        sums /= sums[-1]
+        return Drawing(size, sums)
 
 
 class Reading:
@@ -69,6 +86,7 @@ class Catalog:
         urls: The files, with their credentials, if the data is files.
         resumable: False if the data cannot be read a second time.
         sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
+        drawing: If samples are drawn by weight, how.
     """
 
     names: Sequence[str]
@@ -79,6 +97,7 @@ class Catalog:
     urls: Sequence[str] = ()
     resumable: bool = True
     sharing_remedy: str = "index the shards (shardline index URLS)"
+    drawing: Drawing | None = None
 
     @property
     def known(self) -> Known:
@@ -125,6 +144,18 @@ class Catalog:
             f"The keys of {self.names[part]} are not known without reading it. "
             "Index the shards first: shardline index URLS"
         )
+
+    def stored_rows(self, part: int) -> Numbers:
+        """With counts: where in the part's file each of its samples lies, counted in samples."""
+        return np.arange(self.bounds[part + 1] - self.bounds[part])
+
+    def column_names(self) -> list[str]:
+        """The fields whose values can be had without reading the samples."""
+        return []
+
+    def column(self, name: str, parts: range) -> Any:
+        """One of `column_names` for all samples of some successive parts, as a pyarrow `ChunkedArray`."""
+        raise NotImplementedError
 
 
 def consecutive(rows: Numbers) -> Iterator[tuple[int, int]]:

@@ -17,6 +17,7 @@ from shardline.stages.ranks import SplitByRank
 from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
 from shardline.stages.shuffle import Shuffle
 from shardline.stages.subset import Subset
+from shardline.stages.tables import Join, Weigh, Where
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "EpisodeWindows",
     "FlatMap",
     "Interleave",
+    "Join",
     "ListShards",
     "Map",
     "MapDict",
@@ -63,6 +65,8 @@ __all__ = [
     "Tokenize",
     "Unbatch",
     "Varlen",
+    "Weigh",
+    "Where",
     "WindowStage",
     "WithEpoch",
     "WithLength",

@@ -3,52 +3,65 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.audio import Audio
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import DataError, UsageError
-from shardline.sources.hashing import permutation
+from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_count, check_function
 from shardline.stages.base.buffers import BatchBuffers, Work
 from shardline.stages.base.credits import with_tokens
-from shardline.stages.base.items import HOLE, Items, as_list, describe
+from shardline.stages.base.items import Items, as_list, describe
 from shardline.stages.base.stage import Part, PipelineStage, WindowStage
 from shardline.stages.batch import Collate, Collating
+from shardline.stages.columns import Column, Columns, by_value, check_column, codes_in
 from shardline.stages.decode import Decode
+from shardline.stages.grouping import Groups, grouped, runs_of_equals, successive
+from shardline.stages.planned import Keys, Member, Plannable, wrong_length
 from shardline.stages.samples import own_name
 from shardline.stages.text.fields import MASK, TOKENS, as_sample, check_number, name_in, own_mask, sequence
 
-Alike = dict[Any, list[int]]
-"""The numbers of a window's samples, by key."""
-Batches = list[tuple[Any, list[int]]]
-"""For each batch: its form, which is its width or its decoders, and the numbers of its samples."""
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Sorting(Collating, WindowStage):
-    """Sorts each `window` samples into batches, whose members go on as (the batch's form, the sample)."""
+class Sorting(Collating, Plannable, WindowStage):
+    """Sorts each `window` samples into batches, whose members go on as (the batch's form, the sample).
+
+    A form is the batch's width, or its decoders.
+    """
 
     window: int = 4096
+    same_shape: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("window", self.window)
+        if self.same_shape and self.planned_by is None:
+            raise UsageError(
+                "same_shape needs batches that are planned from a table: bucket(length=) or batched_by(planned=True)."
+            )
 
     def parts(self) -> tuple[PipelineStage, ...]:
-        return _Keyed(self), self, Collate(self)
+        grouping = (_Keyed(self), self) if self.planned_by is None else (Member(self),)
+        return *grouping, *[_DecodeMembers(self)] * bool(getattr(self, "decode", None)), Collate(self)
+
+    def _planning(self) -> str:
+        """For the signature."""
+        return ", planned" * (self.planned_by is not None) + ", same shape" * bool(self.same_shape)
 
     def key_for(self, sample: Any) -> Hashable:
         """What the sample is sorted by. `on_error` applies to one whose key cannot be had."""
         raise NotImplementedError
 
-    def divide(self, alike: Alike) -> Batches:
-        """The batches of one window."""
+    def divide(self, codes: Numbers, keys: list[Any]) -> tuple[Groups, list[Any]]:
+        """The batches of a window whose samples have the keys with these numbers, and each key's form."""
         raise NotImplementedError
 
     def credited(self, members: Items) -> Items:
@@ -56,13 +69,11 @@ class Sorting(Collating, WindowStage):
         return members
 
     def arrange(self, window: Items, seed: int) -> Items:
-        alike: Alike = {}
-        for number, keyed in enumerate(window.values):
-            if keyed is not HOLE:
-                alike.setdefault(keyed[0], []).append(number)
-        batches, groups = self.divide(alike), []
-        for form, numbers in map(batches.__getitem__, permutation(len(batches), seed).tolist()):
-            members = self.credited(window.pick(np.array(numbers)))
+        window, keys, groups = window.pick(window.present()) if window.holes() else window, dict[Any, int](), []
+        codes = np.array([keys.setdefault(key, len(keys)) for key, _ in window.values], np.int64)
+        batches, forms = self.divide(codes, list(keys))
+        for numbers in batches.picked(permutation(len(batches.sizes), seed)).each():
+            members, form = self.credited(window.pick(numbers)), forms[codes[numbers[0]]]
             groups.append(members.holding([(form, sample) for _, sample in members.values]))
         return Items.grouping(groups)
 
@@ -80,10 +91,6 @@ class _Keyed(Part):
         return [(self.owner.key_for(sample), sample) for sample in values]
 
 
-def _runs(numbers: list[int], size: int, drop_short: bool) -> list[list[int]]:
-    return [numbers[at : at + size] for at in range(0, len(numbers) - (size - 1) * drop_short, size)]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class BatchBy(Sorting):
     """Collate samples that have the same key. See `Pipeline.batched_by`."""
@@ -93,6 +100,9 @@ class BatchBy(Sorting):
     _: KW_ONLY
     decode: Callable[[Any], Mapping[str, Decoder | None]] | None = None
     drop_short: bool = False
+    planned: bool = False
+
+    has_lengths = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,26 +115,50 @@ class BatchBy(Sorting):
 
     def signature(self) -> str:
         size = "a function" if callable(self.size) else self.size
-        return f"BatchBy({size}, window={self.window}, drop_short={self.drop_short})"
-
-    def parts(self) -> tuple[PipelineStage, ...]:
-        return _Keyed(self), self, *[_DecodeMembers(self)] * (self.decode is not None), Collate(self)
+        return f"BatchBy({size}, window={self.window}, drop_short={self.drop_short}{self._planning()})"
 
     @property
     def runs_user_code(self) -> bool:
         return any(map(callable, (self.key, self.size, self.decode)))
 
     def key_for(self, sample: Any) -> Hashable:
-        key = _by_value(sample[name_in(sample, self.key)] if isinstance(self.key, str) else self.key(sample))
+        key: Hashable = by_value(sample[name_in(sample, self.key)] if isinstance(self.key, str) else self.key(sample))
         hash(key)  # An unhashable key is this sample's fault.
         return key
 
-    def divide(self, alike: Alike) -> Batches:
-        batches: Batches = []
-        for key, numbers in alike.items():
-            decode = self._decode_for(key)
-            batches += [(decode, run) for run in _runs(numbers, self._size_for(key), self.drop_short)]
-        return batches
+    def divide(self, codes: Numbers, keys: list[Any]) -> tuple[Groups, list[Any]]:
+        both = [(self._decode_for(key), self._size_for(key)) for key in keys]
+        batches = grouped(codes, lambda ordered: runs_of_equals(ordered, lambda code: both[code][1], self.drop_short))
+        return batches, [decode for decode, _ in both]
+
+    @property
+    def planned_by(self) -> Column | None:
+        return self.key if self.planned else None
+
+    def keys_in(self, chunks: Iterable[Columns]) -> Keys:
+        """The names are (the key, its batch size)."""
+        known: dict[Any, int] = {}
+        codes = [codes_in(columns, self.key, f"The key of {self!r}", known) for columns in chunks]
+        return Keys(codes, [(key, self._size_for(key)) for key in known])
+
+    def sort_keys(self, values: Numbers) -> Numbers:
+        return values
+
+    def cut(self, ordered: Numbers, names: Sequence[Any], lanes: int) -> Groups:
+        return runs_of_equals(ordered, lambda code: names[code][1] * lanes, self.drop_short)
+
+    def form(self, value: int, names: Sequence[Any]) -> Any:
+        return names[value][0], self._decode_for(names[value][0])
+
+    def member(self, sample: Any, value: int, form: Any) -> Any:
+        key, decode = form
+        has_key = isinstance(self.key, str) and isinstance(sample, Mapping) and self.key in sample
+        if has_key and by_value(sample[self.key]) != key:
+            raise DataError(
+                f"its {self.key!r} is {brief(sample[self.key])}, but the table says {brief(key)}. To batch by what an "
+                "earlier stage has made of it, pass planned=False"
+            )
+        return decode, sample
 
     def _size_for(self, key: Any) -> int:
         size = self.size(key) if callable(self.size) else self.size
@@ -157,13 +191,6 @@ class _DecodeMembers(Part):
         return [(None, sample) for sample in values[0][0].apply_all([sample for _, sample in values], work)]
 
 
-def _by_value(key: Any) -> Hashable:
-    """A key that equals its like. A tensor hashes by identity, which would give each sample its own batch."""
-    key = key.tolist() if hasattr(key, "tolist") else key
-    plain: Hashable = tuple(map(_by_value, key)) if type(key) in (list, tuple) else key
-    return plain
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Bucket(Sorting):
     """Pad and collate samples of similar length. See `Pipeline.bucket`."""
@@ -177,6 +204,8 @@ class Bucket(Sorting):
     pad_id: float = 0
     pad_fields: Mapping[str, float] | None = None
     drop_short: bool = False
+    length: Column | None = None
+    tolerance: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,6 +213,10 @@ class Bucket(Sorting):
             raise UsageError("bucket needs max_tokens=, size= or both, to know when a batch is full.")
         for name, value in (("max_tokens", self.max_tokens), ("size", self.size), ("multiple", self.multiple)):
             check_count(name, 1 if value is None else value)
+        check_column("length", "" if self.length is None else self.length)
+        check_count("tolerance", self.tolerance, 0)
+        if self.tolerance and self.length is None:
+            raise UsageError("tolerance= goes with length=: it is by how much the table's lengths may be wrong.")
         if not isinstance(self.pad_fields or {}, Mapping):
             raise UsageError('pad_fields maps each field to what pads it, as in pad_fields={"labels": -100}.')
         for name, fill in self._fills.items():
@@ -209,20 +242,24 @@ class Bucket(Sorting):
         return {self.field: self.pad_id, **(self.pad_fields or {})}
 
     def signature(self) -> str:
+        tolerance = f", within {self.tolerance}" * bool(self.tolerance)
         return (
             f"Bucket({self.max_tokens}, size={self.size}, lengths={self.lengths}, multiple={self.multiple}, "
-            f"window={self.window}, drop_short={self.drop_short})"
+            f"window={self.window}, drop_short={self.drop_short}{self._planning()}{tolerance})"
         )
 
     def _rounded(self, length: int) -> int:
         return int(-(-max(length, 1) // self.multiple) * self.multiple)
+
+    def _width(self, length: int) -> int:
+        return self._rounded(length) if self.lengths is None else self.lengths[bisect_left(self.lengths, length)]
 
     def _rows(self, width: int) -> int:
         return int(min(self.size or inf, self.max_tokens // width if self.max_tokens else inf))
 
     def _arrays(self, sample: Any) -> dict[str, NDArray[Any]]:
         fields = as_sample(sample, self.field)
-        return {name: sequence(fields[name_in(fields, name)], name) for name in self._fills}
+        return {name: sequence(_time_first(fields[name_in(fields, name)]), name) for name in self._fills}
 
     def key_for(self, sample: Any) -> int:
         length = len(self._arrays(sample)[self.field])
@@ -231,25 +268,51 @@ class Bucket(Sorting):
                 return width
             limit = f"padded to {width:,}, it is over max_tokens={self.max_tokens:,}"
         elif length <= self.lengths[-1]:
-            return self.lengths[bisect_left(self.lengths, length)]
+            return self._width(length)
         else:
             limit = f"the longest bucket holds {self.lengths[-1]:,}"
         raise DataError(f"its length is {length:,}, and {limit}. Raise that, or shorten such samples first")
 
-    def divide(self, alike: Alike) -> Batches:
+    def divide(self, codes: Numbers, keys: list[Any]) -> tuple[Groups, list[Any]]:
+        if self.lengths is None:
+            return grouped(-np.array(keys, np.int64)[codes], self.cut), keys
+        cut = partial(runs_of_equals, size_for=lambda code: self._rows(keys[code]), drop_short=self.drop_short)
+        return grouped(codes, cut), keys
+
+    @property
+    def planned_by(self) -> Column | None:
+        return self.length
+
+    def keys_in(self, chunks: Iterable[Columns]) -> Keys:
+        widest = self.lengths[-1] if self.lengths else (self.max_tokens or 1 << 62) // self.multiple * self.multiple
+        return self.lengths_in(chunks, 0, widest - self.tolerance if widest else -1)
+
+    def sort_keys(self, values: Numbers) -> Numbers:
+        """The widths, negated, so that the widest comes first."""
+        room = np.maximum(values + self.tolerance, 1)
         if self.lengths is not None:
-            return [(width, run) for width in alike for run in _runs(alike[width], self._rows(width), self.drop_short)]
-        widest_first = [(width, number) for width in sorted(alike, reverse=True) for number in alike[width]]
-        batches, start = [], 0
-        while start < len(widest_first):
-            width = widest_first[start][0]
-            batches.append((width, [number for _, number in widest_first[start : start + self._rows(width)]]))
-            start += self._rows(width)
-        return batches
+            room = np.take(self.lengths, np.searchsorted(self.lengths, room))
+        negated: Numbers = -room if self.lengths else -room // self.multiple * self.multiple
+        return negated
+
+    def cut(self, ordered: Numbers, names: Sequence[Any] = (), lanes: int = 1) -> Groups:
+        if self.lengths is not None:
+            return runs_of_equals(ordered, lambda key: self._rows(-key) * lanes, self.drop_short)
+        rows = self.max_tokens // -ordered if self.max_tokens else np.full_like(ordered, len(ordered))
+        return successive(np.minimum(rows, self.size or len(ordered)) * lanes)
+
+    def form(self, value: int, names: Sequence[Any]) -> int:
+        return self._width(value + self.tolerance)
+
+    def member(self, sample: Any, value: int, form: Any) -> Any:
+        if abs((length := len(self._arrays(sample)[self.field])) - value) > self.tolerance:
+            remedy = "Or convert its unit with a function in length=, and allow for rounding with tolerance="
+            raise DataError(f"{wrong_length(length, value)}. {remedy}")
+        return form, sample
 
     def credited(self, members: Items) -> Items:
         samples = [as_sample(sample, self.field) for _, sample in members.values]
-        lengths = [len(sample[name_in(sample, self.field)]) for sample in samples]
+        lengths = [len(_time_first(sample[name_in(sample, self.field)])) for sample in samples]
         return members.crediting(list(map(with_tokens, as_list(members.credits), lengths)))
 
     def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
@@ -269,6 +332,11 @@ class Bucket(Sorting):
         for sample, mask in zip(samples, masks):
             sample[MASK] = mask
         return super().batch(members.holding(samples), None)
+
+
+def _time_first(value: Any) -> Any:
+    """Of a sound, its samples, as (time,) or (time, channels)."""
+    return value.samples.T if isinstance(value, Audio) else value
 
 
 def _padded(name: str, rows: list[NDArray[Any]], width: int, fill: float, labels: Any) -> NDArray[Any]:

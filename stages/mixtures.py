@@ -17,7 +17,7 @@ from shardline.stages.base.source import Directive, RepeatSamples, ResampleShard
 from shardline.stages.base.stage import Composite, Part, PipelineStage
 from shardline.stages.collate import marked
 from shardline.stages.samples import fields_of
-from shardline.stages.subset import Subset
+from shardline.stages.selection import CHOOSING
 from shardline.stages.text.fields import name_in
 
 Branch = tuple[PipelineStage, ...]
@@ -50,7 +50,7 @@ class Combination(Source, Composite):
 
     def directed(self, directives: tuple[Directive, ...]) -> Combination:
         for directive in directives:
-            if isinstance(directive, (Subset, ResampleShards, RepeatSamples)):
+            if isinstance(directive, (*CHOOSING, ResampleShards, RepeatSamples)):
                 raise UsageError(f"{directive!r} directs one source. Apply it to each pipeline before combining them.")
         return replace(self, shuffled=any(isinstance(d, ShuffleShards) and d.enabled for d in directives))
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -21,12 +23,13 @@ from shardline.engine.running.runtime import Runtime
 from shardline.engine.state import State
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.sources.hashing import digest
-from shardline.stages import Parallel, Subset
+from shardline.stages import Parallel
 from shardline.stages.base.credits import source_of
-from shardline.stages.base.items import HOLE, Items, as_list, key_of
+from shardline.stages.base.items import HOLE, Items, Padding, key_of
 from shardline.stages.base.source import Source
 from shardline.stages.parallel import usable_cores
 from shardline.stages.ranks import Layout
+from shardline.stages.selection import Selection
 
 
 class Binder:
@@ -171,13 +174,37 @@ class _Rereader:
         return self._without_dropped(items) if is_outdated and filters else items
 
     def _without_dropped(self, items: Items) -> Items:
-        values, sources = list(as_list(items.values)), self._binder.runtime.sources
-        for number, (label, credit) in enumerate(zip(as_list(items.labels), as_list(items.credits))):
-            if isinstance(group := values[number], Items):
-                group = self._without_dropped(group)
-                values[number] = group.pick(group.present()) or HOLE
-            # An item of several samples stays whole.
-            elif not isinstance(credit, list) and label is not None and (source := sources.get(source_of(credit))):
-                subsets = [directive for directive in source.directives if isinstance(directive, Subset)]
-                values[number] = values[number] if all(s.chosen([key_of(label)])[0] for s in subsets) else HOLE
-        return items.holding(values)
+        runtime, asked = self._binder.runtime, defaultdict[tuple[int, Any], set[Any]](set)
+        for source, name, key in filter(None, _origins(items)):
+            asked[source, name].add(key)
+        dropped = {
+            (source, name, key)
+            for (source, name), keys in asked.items()
+            if source in runtime.sources and isinstance(catalog := runtime.catalog(source), Selection)
+            for key in catalog.left_out(name, keys)
+        }
+        return _without(items, dropped)
+
+
+def _origin(label: Any, credit: Any) -> tuple[int, Any, Any] | None:
+    """An item's source, file and key. An item of several samples has none, and so stays whole."""
+    if isinstance(credit, list) or label is None:
+        return None
+    label = label.of if isinstance(label, Padding) and label.of is not None else label
+    return source_of(credit), label[0] if isinstance(label, tuple) else None, key_of(label)
+
+
+def _origins(items: Items) -> Iterator[tuple[int, Any, Any] | None]:
+    for value, _, label, _, credit in items.rows():
+        yield from _origins(value) if isinstance(value, Items) else [_origin(label, credit)]
+
+
+def _without(items: Items, dropped: set[Any]) -> Items:
+    values = []
+    for value, _, label, _, credit in items.rows():
+        if isinstance(value, Items):
+            group = _without(value, dropped)
+            values.append(group.pick(group.present()) or HOLE)
+        else:
+            values.append(HOLE if _origin(label, credit) in dropped else value)
+    return items.holding(values)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardline.engine.planning.shape import Shape, all_within, branches_of, combined, own_digest
 from shardline.engine.running.runtime import Runtime
-from shardline.engine.state import describes
+from shardline.engine.state import describes, split_description
 from shardline.sources.errors import ShardlineError, StateError
 from shardline.stages.base.source import Listed
 from shardline.stages.base.stage import Fallible, walk
@@ -99,6 +99,16 @@ def added_addresses(before: Shape, now: Shape, address: str = "") -> list[str]:
     return added
 
 
+def with_present_tables(theirs: list[list[str]], ours: list[list[str]], of_order: bool) -> list[list[str]]:
+    """A state's sources as if their tables gave today's values and, with `of_order`, made today's order."""
+    sources = []
+    for their, our in zip(theirs, ours):
+        then, now = split_description(their[1]), split_description(our[1])
+        fits = their[0] == our[0] and then[0] == now[0] and (of_order or then[2] == now[2])
+        sources.append(our if fits else their)
+    return sources if len(theirs) == len(ours) else theirs
+
+
 class Comparison:
     """A state's shape and sources beside the pipeline's.
 
@@ -157,6 +167,8 @@ class Comparison:
                     f"{name} is not what it was with files added or keys dropped. List new files after the old ones, "
                     "and put further keys at the end of the drop= list, or in a further .subset(drop=...)"
                 )
+            if now != edition and runtime.catalog(number).drawing:
+                raise StateError(f"{name} has changed, and this epoch's draws were made by its old weights")
             if now != edition and number in self._fractional and not self._countable:
                 raise StateError(
                     f"{name} has changed, and its share of a fraction in repeats= was fixed by its old size"

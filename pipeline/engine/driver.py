@@ -9,7 +9,7 @@ from typing import Any
 
 from shardline.engine import accounting
 from shardline.engine.binder import Binder
-from shardline.engine.changes import Comparison, Tree, history_after_change, is_pinned, names_in
+from shardline.engine.changes import Comparison, Tree, history_after_change, is_pinned, names_in, with_present_tables
 from shardline.engine.merging import members_of
 from shardline.engine.migration import upgraded_notes
 from shardline.engine.operators.base import Operator
@@ -199,7 +199,8 @@ class Driver:
         """From this rank's own state, or from one that holds for all."""
         if not saved.portable and (saved.layout != ours.layout or saved.rank != ours.rank or has_changed):
             raise StateError(_not_portable(saved, ours, plan))
-        own = {name: getattr(ours, name) for name in ("rank", "settings", "commits", "consumed", "shape", "elastic")}
+        names = "rank", "sources", "settings", "commits", "consumed", "shape", "elastic"
+        own = {name: getattr(ours, name) for name in names}
         kept = replace(saved, **own, left=[])
         if not saved.countable:
             operator = self.bind(replace(ours, history=saved.history, carry=saved.carry))
@@ -230,11 +231,21 @@ class Driver:
                 theirs: Any = {number: source[0] for number, source in zip(runtime.sources, saved.sources)}
                 self._see(theirs, commits | dict(saved.commits))
             # Commits differ only if they were not taken over, and are then not what is wrong.
-            found = differences(replace(saved, commits=[]), self.fresh(saved.epoch), "in the state", "here")
+            ours = self.fresh(saved.epoch)
+
+            def but_for_tables(of_order: bool) -> list[str]:
+                sources = saved.sources if strict else with_present_tables(saved.sources, ours.sources, of_order)
+                return differences(replace(saved, commits=[], sources=sources), ours, "in the state", "here")
+
+            found, misnamed = but_for_tables(False), list[str]()
             goes_by_name = not strict or saved.carry or saved.members or any(each[3:] for each in saved.history)
-            if saved.shape and (goes_by_name or is_pinned(saved.shape)) and not found:
+            if saved.shape and (goes_by_name or is_pinned(saved.shape)) and not but_for_tables(True):
                 then, now = names_in(saved.shape), names_in(self._shape(saved.layout, []))
-                found = [f"the sources are called {then} in the state and {now} here"] * (then != now)
+                misnamed = [f"the sources are called {then} in the state and {now} here"] * (then != now)
+            found = found or misnamed
+            if not found and saved.begun and saved.sources != ours.sources:
+                message = "A joined table has changed since the state was saved. The rest keeps its place."
+                warnings.warn(message, ShardlineWarning, stacklevel=2)
             if found and not strict and not saved.begun:
                 self._see({}, commits)
                 return []
@@ -247,11 +258,17 @@ class Driver:
                         return comparison.changes
                 except StateError as error:
                     found = [str(error)]
+            if found and not strict and not misnamed and not but_for_tables(True):
+                _accept_another_order(saved, ours, countable)
+                return []
             if found and strict and saved.shape:
                 with suppress(StateError):
                     found = Comparison(self._tree, saved.shape, saved.sources, countable).changes or found
             if found:
-                hint = " With strict=False, a named mixture's sources, new files and dropped keys may differ." * strict
+                hint = (
+                    " With strict=False, a named mixture's sources, new files, dropped keys and tables may differ."
+                    * strict
+                )
                 raise StateError(
                     f"The state does not fit this pipeline: {'; '.join(found)}. Build the pipeline as it was, or "
                     f"give up the position and start the epoch afresh with set_epoch({saved.epoch}).{hint}"
@@ -296,6 +313,16 @@ _UNDER_WORKERS = (
     "size and on_error: a worker does not know where the others were. .parallel() has no such limit. "
     "Between epochs, do not load the loader's state: call set_epoch."
 )
+
+
+def _accept_another_order(saved: State, ours: State, countable: bool) -> None:
+    """For tables that keep, weigh or group other samples. Without the old ones, nobody knows what was delivered."""
+    cause = "A table, or a function of it, now keeps, weighs or groups other samples than when the state was saved"
+    remedy = "To lose nothing, keep the old table and function until the epoch ends, and filter in a further .where()"
+    if not countable and (saved.layout != ours.layout or any(member.carry for member in members_of(saved))):
+        raise StateError(f"{cause}, and the world size has changed in this epoch. {remedy}.")
+    message = f"{cause}. It goes on from the same step, so in this epoch samples may repeat or go unseen. {remedy}."
+    warnings.warn(message, ShardlineWarning, stacklevel=2)
 
 
 def _check_countable_parts(saved: State, plan: Plan) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from shardline.engine.running.runtime import Runtime
-from shardline.sources.catalog import Catalog
+from shardline.sources.catalog import TABLE_CHOICE, TABLE_VALUES, Catalog
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import digest
 from shardline.sources.storage.commits import COMMIT
@@ -151,16 +151,29 @@ def describe_sources(runtime: Runtime) -> list[list[str]]:
     """`State.sources` for this pipeline. Of many sources, only digests are kept, so that states stay small."""
     catalogs = list(map(runtime.catalog, runtime.sources))
     show = digest if len(catalogs) > _MOST_DESCRIBED else lambda facts: json.dumps(facts, sort_keys=True)
-    return [[catalog.known, show(_facts(catalog))] for catalog in catalogs]
+    return [[catalog.known, "|".join([show(_facts(catalog)), *_of_tables(catalog)])] for catalog in catalogs]
 
 
 def describes(description: str, catalog: Catalog) -> bool:
-    """Whether this is what `describe_sources` says of the catalog, in either form."""
-    return description in (digest(_facts(catalog)), json.dumps(_facts(catalog), sort_keys=True))
+    """Whether `describe_sources` says this of the catalog, in either form, but for the values that tables give."""
+    facts, _, choice = split_description(description)
+    is_same = facts in (digest(_facts(catalog)), json.dumps(_facts(catalog), sort_keys=True))
+    return is_same and choice == catalog.describe().get(TABLE_CHOICE, "")
+
+
+def split_description(description: str) -> list[str]:
+    """[the facts of the files, the values that tables give, what tables make of the order]."""
+    return [*description.split("|"), "", ""][:3]
 
 
 def _facts(catalog: Catalog) -> dict[str, Any]:
-    return catalog.describe() | {"samples per block": catalog.block}
+    facts = {name: fact for name, fact in catalog.describe().items() if name not in (TABLE_VALUES, TABLE_CHOICE)}
+    return facts | {"samples per block": catalog.block}
+
+
+def _of_tables(catalog: Catalog) -> list[str]:
+    facts = [catalog.describe().get(name, "") for name in (TABLE_VALUES, TABLE_CHOICE)]
+    return facts if any(facts) else []
 
 
 def differences(theirs: State, ours: State, them: str, us: str) -> list[str]:
@@ -179,10 +192,17 @@ def differences(theirs: State, ours: State, them: str, us: str) -> list[str]:
     ]
     for number, (their, our) in enumerate(zip(theirs.sources, ours.sources)):
         which = "the data" if len(ours.sources) == 1 else f"source {number}"
+        (facts, *tables), (our_facts, *our_tables) = split_description(their[1]), split_description(our[1])
         if their[0] != our[0]:
             found.append(f"what is known of {which} is {their[0]!r} {them} and {our[0]!r} {us}")
-        elif their[1] != our[1] and their[1].startswith("{") and our[1].startswith("{"):
-            before, now = json.loads(their[1]), json.loads(our[1])
+        elif facts == our_facts and tables[1] != our_tables[1]:
+            found.append(
+                f"a table of {which}, or a function of it, keeps, weighs or groups other samples {them} than {us}"
+            )
+        elif facts == our_facts and tables != our_tables:
+            found.append(f"a table that is joined to {which} has other values {them} than {us}")
+        elif facts != our_facts and facts.startswith("{") and our_facts.startswith("{"):
+            before, now = json.loads(facts), json.loads(our_facts)
             found += [
                 f"{which} has {name} {before.get(name)!r} {them} and {now.get(name)!r} {us}"
                 for name in sorted(before.keys() | now.keys())

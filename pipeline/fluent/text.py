@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
+from shardline.engine.planning.assembly import hinders_planning
 from shardline.export import write_shards
 from shardline.fluent.chain import Chain
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import OnError
 from shardline.stages.buckets import BatchBy, Bucket
+from shardline.stages.columns import Column
+from shardline.stages.tables import Join
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
 
 Self = TypeVar("Self", bound="TextMethods")
@@ -53,8 +56,9 @@ class TextMethods(Chain):
 
     def pack(
         self: Self,
-        length: int,
+        size: int | None = None,
         *,
+        length: int | Column | None = None,
         field: str = "input_ids",
         bos: int | None = None,
         eos: int | None = None,
@@ -67,16 +71,19 @@ class TextMethods(Chain):
         on_error: OnError | None = None,
         documents: bool = False,
     ) -> Self:
-        """Join token sequences and cut them into blocks of `length`. The pipeline is then not countable.
+        """Join token sequences and cut them into blocks of `size`. Unless it is planned, that is not countable.
 
         A block is a dict of arrays: `field`, as `int64`, and "attention_mask", which is False on padding.
 
         Args:
+            length: With `whole`: the column that has each sample's tokens, without `bos` and `eos`, or a function of
+                the columns. The blocks are then planned from the table, and countable. A length that turns out
+                wrong is an error. If `size` is left out, this is the size.
             field: Where a dict has its tokens. An item that is no dict is the tokens.
             bos: The id to put before each document.
             eos: The id to put after each document.
             boundaries: Add "position_ids", which restart at each document and block, and "cu_seqlens":
-                where each document starts, followed by `length` until it has `length + 1` entries.
+                where each document starts, followed by `size` until it has `size + 1` entries.
                 Padding counts as one more document. See `varlen`.
             per_token: Fields to cut alike, each with its value at `bos`, `eos` and padding: one number,
                 or three. That number's kind makes the field `int64`, `float32` or `bool`.
@@ -96,8 +103,13 @@ class TextMethods(Chain):
         options |= {"boundaries": boundaries, "per_token": per_token, "on_error": on_error, "documents": documents}
         if whole and last != "pad":
             raise UsageError("With whole=True any block may be padded and none is dropped. Leave out last=.")
+        tokens, by = cast(tuple[Any, Any], (length, None) if size is None else (size, length))
+        if size is None and (isinstance(length, str) or callable(length)):
+            raise UsageError('pack needs the size of a block too, as in pack(4096, whole=True, length="tokens").')
+        if by is not None and not whole:
+            raise UsageError("length= plans blocks of whole samples. Pass whole=True, or leave it out.")
         return self.compose(
-            PackWhole(length, window=window, **options) if whole else Pack(length, last=last, **options)
+            PackWhole(tokens, window=window, by=by, **options) if whole else Pack(tokens, last=last, **options)
         )
 
     def varlen(self: Self) -> Self:
@@ -126,28 +138,37 @@ class TextMethods(Chain):
         collate: Callable[[list[Any]], Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
         on_error: OnError | None = None,
+        length: Column | None = None,
+        tolerance: int = 0,
+        same_shape: bool = False,
     ) -> Self:
         """Batch samples of similar length, padded at the end of their first axis, with an "attention_mask".
 
-        Each `window` samples are sorted into batches, which come in a seeded order. The pipeline is then
-        not countable. A sample that fits no batch is an error, which `on_error` may skip.
+        Each `window` samples are sorted into batches, which come in a seeded order. Without `length`, the
+        pipeline is then not countable. A sample that fits no batch is an error, which `on_error` may skip.
 
         Args:
             max_tokens: The most rows times padded length in a batch.
             size: The most rows in a batch.
             lengths: Fixed buckets: a sample is padded to the shortest that holds it. Without them, a
                 batch is padded to its longest sample, rounded up to `multiple`.
-            field: The sequence that is measured, and padded with `pad_id`.
+            field: The sequence that is measured, and padded with `pad_id`. Of a sound, its samples.
             pad_fields: Other sequences, each with the value that pads it. One that is as long as `field`
                 gets the same width; any other is padded to its own longest.
             drop_short: With `lengths`, leave out what does not fill a batch, in every window.
             collate: As in `batched`, like `defaults`. It gets the padded samples.
+            length: The column that has each sample's length, or a function of the columns. The batches are then
+                planned from the table: they are countable, and the stages before run on each batch in the pool.
+                A length that turns out wrong is an error.
+            tolerance: By how much a length may be wrong, as rounded durations are. Each sample gets that much room.
+            same_shape: With `length`: at each step, all ranks' batches have the same padded length.
 
         >>> sorted(tuple(batch["input_ids"].shape) for batch in sl.mock([5, 6, 7], 5).bucket(12, multiple=4))
         [(2, 4), (3, 4)]
         """
         options: dict[str, Any] = {"size": size, "lengths": lengths, "multiple": multiple, "field": field}
         options |= {"pad_id": pad_id, "pad_fields": pad_fields, "window": window, "drop_short": drop_short}
+        options |= {"length": length, "tolerance": tolerance, "same_shape": same_shape}
         return self.compose(Bucket(max_tokens, collate=collate, defaults=defaults, on_error=on_error, **options))
 
     def batched_by(
@@ -161,8 +182,10 @@ class TextMethods(Chain):
         collate: Callable[[list[Any]], Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
         on_error: OnError | None = None,
+        planned: bool | None = None,
+        same_shape: bool = False,
     ) -> Self:
-        """Batch samples that have the same key. The pipeline is then not countable.
+        """Batch samples that have the same key. Unless that is planned, the pipeline is then not countable.
 
         Each `window` samples are sorted into batches, which come in a seeded order. A key's last batch
         in a window may be short.
@@ -176,12 +199,20 @@ class TextMethods(Chain):
                 `on_error` skips a sample here, its batch is one short.
             drop_short: Leave out what does not fill a batch, in every window.
             collate: As in `batched`, like `defaults`.
+            planned: Plan the batches from the table, so that they are countable, and the stages before run on each
+                batch in the pool. `key` is then a column, or a function of the columns that gives an array or a
+                tuple of arrays. By default they are if `key` is among a `join`'s `columns`, and no stage hinders it.
+            same_shape: For planned batches: at each step, all ranks' batches have the same key.
 
         >>> samples = sl.shards("data/train-0000.tar").decode(jpg=None)
         >>> all(len(set(batch["cls"].tolist())) == 1 for batch in samples.batched_by("cls", 4))
         True
         """
         options: dict[str, Any] = {"decode": decode, "window": window, "drop_short": drop_short}
+        if planned is None:
+            joined = [name for stage in self.stages if isinstance(stage, Join) for name in stage.names]
+            planned = key in joined and (same_shape or not any(map(hinders_planning, self.stages[1:])))
+        options |= {"planned": bool(planned), "same_shape": same_shape}
         return self.compose(BatchBy(key, size, collate=collate, defaults=defaults, on_error=on_error, **options))
 
     def write_shards(

@@ -22,6 +22,18 @@ class Directive(PipelineStage):
     """A stage that directs the planner. Wherever it is written, it takes effect at the source."""
 
 
+class Narrowing(Directive):
+    """A directive that can leave samples out. A pipeline may have several, and gain more in the middle of an epoch."""
+
+    def summary(self) -> list[Any]:
+        """For a state: [how many keys it drops by name, a string that tells which]."""
+        return [0, ""]
+
+    def as_it_was(self, summary: list[Any] | None) -> Narrowing | None:
+        """The directive as it was when it gave this `summary`. None stands for a time before it was added."""
+        return None if summary is None else self
+
+
 Kind = TypeVar("Kind", bound=Directive)
 
 
@@ -135,14 +147,7 @@ class Files(Listed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.urls, (str, os.PathLike)):
-            return
-        try:
-            urls = [os.fspath(url) for url in self.urls]
-        except TypeError:
-            raise UsageError(f"Expected a path, a URL or a list of them, not {type(self.urls).__name__}.") from None
-        # A set's order differs from process to process, and ranks must agree.
-        object.__setattr__(self, "urls", tuple(sorted(urls) if isinstance(self.urls, (set, frozenset)) else urls))
+        object.__setattr__(self, "urls", as_urls(self.urls))
 
     def limited_to(self, urls: Sequence[str]) -> Files:
         """The source with only the first of its files, which are these."""
@@ -162,7 +167,24 @@ class Files(Listed):
         }
 
     def __repr__(self) -> str:
-        urls = [self.urls] if isinstance(self.urls, (str, os.PathLike)) else list(self.urls)
-        shown = [repr(redact(os.fspath(url))) for url in urls[:1]] + [f"and {len(urls) - 1} more"] * (len(urls) > 1)
-        name, _, rest = super().__repr__().partition("(")
-        return f"{name}({' '.join(shown)}{'' if rest == ')' else ', '}{rest}"
+        return shown_urls(super().__repr__(), self.urls)
+
+
+def as_urls(urls: Any) -> Urls:
+    """One path or URL as it is, and several as a tuple."""
+    if isinstance(urls, (str, os.PathLike)):
+        return urls
+    try:
+        listed = [os.fspath(url) for url in urls]
+    except TypeError:
+        raise UsageError(f"Expected a path, a URL or a list of them, not {type(urls).__name__}.") from None
+    # A set's order differs from process to process, and ranks must agree.
+    return tuple(sorted(listed) if isinstance(urls, (set, frozenset)) else listed)
+
+
+def shown_urls(stage: str, urls: Urls) -> str:
+    """The `repr` of a stage, with the first of its URLs put in, free of credentials."""
+    listed = [urls] if isinstance(urls, (str, os.PathLike)) else list(urls)
+    shown = [repr(redact(os.fspath(url))) for url in listed[:1]] + [f"and {len(listed) - 1} more"] * (len(listed) > 1)
+    name, _, rest = stage.partition("(")
+    return f"{name}({' '.join(shown)}{'' if rest == ')' else ', '}{rest}"

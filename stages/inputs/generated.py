@@ -13,7 +13,7 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.stages.base.arguments import check_count, check_function
 from shardline.stages.base.randomness import current_scope
 from shardline.stages.base.source import Directive, ResampleShards, Source
-from shardline.stages.subset import Subset
+from shardline.stages.selection import CHOOSING
 
 _ENDED = object()
 
@@ -59,7 +59,7 @@ class Produced(Source):
         return f"{type(self).__name__}({'' if self.count is None else self.count})"
 
     def directed(self, directives: tuple[Directive, ...]) -> Source:
-        if any(isinstance(directive, (Subset, ResampleShards)) for directive in directives):
+        if any(isinstance(directive, (*CHOOSING, ResampleShards)) for directive in directives):
             raise UsageError(f"{self!r} has no keys or shards to choose from. Use .select() or .repeat().")
         return self
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.catalog import Catalog, Known, Reading, Run
+from shardline.sources.catalog import Catalog, Drawing, Known, Reading, Run
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Numbers
 from shardline.stages.base.arguments import check_choice, check_count
@@ -55,14 +55,14 @@ class Indices(Listed):
             return _Range(size, int(self.run_length), facts)
         if self.find(Subset):
             raise UsageError("Weighted draws cannot keep to a subset. Give the other samples a weight of 0.")
-        sums = _running_sums(self.weights, size)
-        facts["weights"] = hashlib.blake2b(sums.tobytes(), digest_size=8).hexdigest()
-        facts["draws"] = size if self.draws is None else int(self.draws)
-        return Weighted(sums, facts)
+        drawing = Drawing.of(size if self.draws is None else int(self.draws), _checked(self.weights, size))
+        facts["weights"] = hashlib.blake2b(drawing.sums.tobytes(), digest_size=8).hexdigest()
+        catalog = _Range(size, 1, facts | {"draws": drawing.size})
+        catalog.drawing = drawing
+        return catalog
 
 
-def _running_sums(weights: Any, size: int) -> NDArray[np.float64]:
-    """They end at exactly 1."""
+def _checked(weights: Any, size: int) -> NDArray[np.float64]:
     try:
         array = np.asarray(weights.detach().cpu().double() if hasattr(weights, "detach") else weights, np.float64)
     except (TypeError, ValueError):
@@ -73,9 +73,7 @@ def _running_sums(weights: Any, size: int) -> NDArray[np.float64]:
         raise UsageError(f"weights[{bad[0]}] is {array[bad[0]]}. A weight must be finite and not negative.")
     if not array.any():
         raise UsageError("No sample has a weight above 0, so none can be drawn.")
-    sums = np.cumsum(array / array.max())
-    sums /= sums[-1]
-    return sums
+    return array
 
 
 class _Range(Catalog):
@@ -89,26 +87,11 @@ class _Range(Catalog):
     def describe(self) -> dict[str, Any]:
         return self._facts
 
-    def _indices(self, rows: Numbers) -> Numbers:
-        return rows
-
     def read(self, part: int, rows: Numbers) -> Reading:
-        indices = self._indices(rows)
-        return Reading(iter([Run(indices, indices, 0)]))
+        return Reading(iter([Run(rows, rows, 0)]))
 
     def keys(self, part: int, rows: Numbers) -> list[Any]:
-        return list(self._indices(rows).tolist())
-
-
-class Weighted(_Range):
-    """Indices that are drawn by weight. A row is an index plus any multiple of their number."""
-
-    def __init__(self, sums: NDArray[np.float64], facts: dict[str, Any]) -> None:
-        super().__init__(len(sums), 1, facts)
-        self.sums = sums
-
-    def _indices(self, rows: Numbers) -> Numbers:
-        return rows % len(self.sums)
+        return list(rows.tolist())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

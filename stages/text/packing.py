@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -15,8 +14,11 @@ from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_choice, check_count
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.credits import with_tokens
-from shardline.stages.base.items import Items, Padding, as_list
+from shardline.stages.base.items import HOLE, Items, Padding, as_list
 from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage, SampleStage, WindowStage
+from shardline.stages.columns import Column, Columns, check_column
+from shardline.stages.grouping import Groups, best_fit, grouped
+from shardline.stages.planned import Keys, Member, Plannable, wrong_length
 from shardline.stages.text.fields import (
     BOUNDS,
     DOCUMENTS,
@@ -194,19 +196,22 @@ class Pack(Packing):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PackWhole(Packing, WindowStage):
+class PackWhole(Packing, Plannable, WindowStage):
     """Fit each `window` samples into blocks of `length` tokens, cutting none. See `Pipeline.pack`."""
 
     window: int = field(default=4096, kw_only=True)
+    by: Column | None = field(default=None, kw_only=True)
 
-    level = "either"
+    level, makes_batches = "either", False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("window", self.window)
+        check_column("length", "" if self.by is None else self.by)
 
     def signature(self) -> str:
-        return f"PackWhole({self.length}, bos={self.bos}, eos={self.eos}, window={self.window})"
+        planned = ", planned" * (self.by is not None)
+        return f"PackWhole({self.length}, bos={self.bos}, eos={self.eos}, window={self.window}{planned})"
 
     def document(self, sample: Mapping[str, Any]) -> Document:
         """The columns, followed by a dict of the sample's other fields."""
@@ -222,14 +227,36 @@ class PackWhole(Packing, WindowStage):
         return (*columns, {name: value for name, value in sample.items() if name not in self.fills})
 
     def parts(self) -> tuple[PipelineStage, ...]:
-        return *super().parts(), _Blocks(self)
+        return (*super().parts(), _Blocks(self)) if self.by is None else (Member(self), _PlannedBlocks(self))
 
     def arrange(self, window: Items, seed: int) -> Items:
         sizes = self.sizes(window.values)
-        bins = best_fit(sizes, int(self.length))
+        bins = grouped(-sizes, self.cut)
         window = window.crediting(list(map(with_tokens, as_list(window.credits), sizes.tolist())))
         # The fit opens its bins from the longest sample down, which would be a cycle in the training data.
-        return Items.grouping([window.pick(np.sort(bins[at])) for at in permutation(len(bins), seed).tolist()])
+        shuffled = bins.picked(permutation(len(bins.sizes), seed))
+        return Items.grouping([window.pick(np.sort(members)) for members in shuffled.each()])
+
+    @property
+    def planned_by(self) -> Column | None:
+        return self.by
+
+    def keys_in(self, chunks: Iterable[Columns]) -> Keys:
+        keys = self.lengths_in(chunks, 0 if self.added else 1, int(self.length) - self.added)
+        keys.values += self.added
+        return keys
+
+    def sort_keys(self, values: Numbers) -> Numbers:
+        return -values
+
+    def cut(self, ordered: Numbers, names: Sequence[Any] = (), lanes: int = 1) -> Groups:
+        return best_fit(-ordered, int(self.length))
+
+    def member(self, sample: Any, value: int, form: Any) -> Document:
+        fields = as_sample(sample, self.field)
+        if (length := len(token_ids(fields[name_in(fields, self.field)], self.field))) != value - self.added:
+            raise DataError(f"{wrong_length(length, value - self.added)}. Count neither bos= nor eos=")
+        return self.document(fields)
 
 
 class _Blocks(Part):
@@ -247,28 +274,21 @@ class _Blocks(Part):
         )
 
 
+class _PlannedBlocks(_Blocks):
+    """The same for a planned bin, in the pool. Padding takes the place of a sample that was to be replaced."""
+
+    pooled, counted = True, True
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        bins = [group.members.pick(group.members.present()) for group in values]
+        blocks = iter(super().apply_all([members for members in bins if members], work))
+        return [next(blocks) if members else HOLE for members in bins]
+
+
 def names_of(labels: list[Any]) -> list[Any]:
     """Labels as users see them: (file, key), or an index in a dataset."""
     own = (label.of if isinstance(label, Padding) else label for label in labels)
     return [tuple(label[:2]) if isinstance(label, tuple) else label for label in own]
-
-
-def best_fit(sizes: Numbers, capacity: int) -> list[list[int]]:
-    """The numbers of the items in each bin. From the largest down, each goes where it leaves the least room."""
-    bins: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []
-    order = np.argsort(-sizes, kind="stable")
-    for number, size in zip(order.tolist(), sizes[order].tolist()):
-        at = bisect_left(rooms, (size, 0))
-        if at < len(rooms):
-            room, chosen = rooms.pop(at)
-        else:
-            room, chosen = capacity, len(bins)
-            bins.append([])
-        bins[chosen].append(number)
-        if room > size:
-            insort(rooms, (room - size, chosen))
-    return bins
 
 
 @dataclass(frozen=True, eq=False, repr=False)

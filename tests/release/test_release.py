@@ -132,6 +132,11 @@ def test_exported_names_signatures_and_flags():
         len(had_flags) > 100 and {(command, flag) for command, flag in had_flags if flag not in flags[command]} == set()
     )
     assert [name for name in then if name not in now] == []
+    # The first argument of `pack` can be given by position or as length=, so both released calls work.
+    size, length = now["sl.Pipeline.pack"][1:3]
+    assert (size[:2], length[:2]) == (["size", "POSITIONAL_OR_KEYWORD"], ["length", "KEYWORD_ONLY"])
+    assert len(list(sl.mock([1], 6).pack(3))) == len(list(sl.mock([1], 6).pack(length=3))) == 2
+    now["sl.Pipeline.pack"][1:3] = [["length", "POSITIONAL_OR_KEYWORD"]]
     assert [name for name, had in then.items() if had and not accepts_every_call(now[name] or [], had)] == []
 
 

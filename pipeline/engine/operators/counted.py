@@ -28,6 +28,7 @@ from shardline.engine.ordering.order import (
     Runs,
     Shifted,
     Strided,
+    SweptDraws,
     Wrapped,
 )
 from shardline.engine.ordering.spans import Spans, span, union, without
@@ -38,16 +39,15 @@ from shardline.sources.errors import DataError, StateError, UsageError
 from shardline.sources.hashing import Numbers, spread
 from shardline.stages.base.items import HOLE, Items
 from shardline.stages.base.source import RepeatSamples
-from shardline.stages.inputs.indices import Indices, Weighted
+from shardline.stages.inputs.indices import Indices
 from shardline.stages.ranks import Layout
-from shardline.stages.subset import Subset
 
 _PLANNED_AT_ONCE = 16384
 _ANNOUNCED_AHEAD = 96
 _COPY = 1 << 48  # A sample's k-th copy has its number plus k times this, and so a seed of its own.
 _NO_EPOCH = "DataLoader workers that never heard of an epoch cannot hand on its rest. Call set_epoch."
 COPIES_NEED = (
-    "repeat_samples needs an index of uncompressed shards (shardline index URLS), or a dataset without weights."
+    "repeat_samples needs an index of uncompressed shards (shardline index URLS) or a dataset, and no weights."
 )
 Request = tuple[int, Numbers, Numbers]
 """A part, its rows, and their numbers."""
@@ -56,10 +56,9 @@ Request = tuple[int, Numbers, Numbers]
 def counted_lane(parts: Parts) -> Operator:
     """The reader's samples of what is left of the epoch's order."""
     node, reader, block, bounds = parts.node, parts.reader, parts.catalog.block, parts.catalog.bounds
-    carried, edition = CarriedPositions(node, reader), str(parts.editions)
+    carried, drawing = CarriedPositions(node, reader), parts.catalog.drawing
     if reader.carry is None:
-        revise = partial(_revised, parts) if parts.is_revised else None
-        order = reader.history.remaining(history_key(node, reader), lambda: whole_order(parts, bounds), revise, edition)
+        order = remaining_order(parts)
         lane, total = (
             Runs(span(*lane_range(order.size, reader.layout, reader.lane, reader.lanes, reader.rotation))),
             order.size,
@@ -68,7 +67,8 @@ def counted_lane(parts: Parts) -> Operator:
         order, added = _carried_order(parts)
         lane, total = carried.deal(lambda spans: _kept(parts, order, union([spans, added])))
     piece, seed = span(*reader.piece(lane.size)), reader.loader_seed if parts.shuffled else 0
-    if (block and parts.shuffled) or isinstance(parts.catalog, Weighted):
+    seed = 0 if drawing and not block else seed  # Such draws have used it, and must stay in their order.
+    if (block and parts.shuffled) or drawing:
         reader.runtime.reached[node.number] = "anywhere"
     sequences: list[Order]
     if block or not isinstance(order, Runs):
@@ -78,9 +78,17 @@ def counted_lane(parts: Parts) -> Operator:
         stretches = (lane.permuted(seed) if seed else lane).select(piece).rows
         width = max(min(INTERLEAVED, len(stretches)), 1) if parts.shuffled else 1
         sequences = [Runs(stretches[number::width]) for number in range(width)]
-    operator = in_turn(node, reader, [_Positions(parts, order, each, carried, len(sequences)) for each in sequences])
+    operator = in_turn(node, reader, [Positions(parts, order, each, carried, len(sequences)) for each in sequences])
     operator.total = total
     return operator
+
+
+def remaining_order(parts: Parts) -> Order:
+    """The sample numbers of what earlier countable layouts have left of the epoch."""
+    node, reader = parts.node, parts.reader
+    whole, revise = partial(whole_order, parts, parts.catalog.bounds), partial(_revised, parts)
+    edition = str(parts.editions)
+    return reader.history.remaining(history_key(node, reader), whole, revise if parts.is_revised else None, edition)
 
 
 class CarriedPositions:
@@ -118,21 +126,19 @@ def _spans(edges: list[int]) -> Spans:
 
 def whole_order(parts: Parts, bounds: Numbers, editions: int | None = None) -> Order:
     """The sample numbers of a whole epoch, in the first so many editions of the data."""
-    catalog, reader, source, lanes = parts.catalog, parts.reader, parts.node.stage, parts.layout.lanes
+    catalog, source, lanes = parts.catalog, parts.node.stage, parts.layout.lanes
     order = order_samples(bounds[: parts.edges[1] + 1], catalog.block, parts.layout, *parts.seeds)
     for edition in range(1, len(parts.editions) if editions is None else editions):
         order = _extended(parts, order, edition)
     if repeated := source.find(RepeatSamples):
-        if not catalog.block or isinstance(catalog, Weighted):
+        if not catalog.block or catalog.drawing:
             raise UsageError(COPIES_NEED)
         size = order.size * (1 if repeated.shorten else repeated.copies)
         order = Copies(order, _COPY, int(repeated.copies), size, lanes, catalog.block)
+    if drawing := catalog.drawing:
+        order = Draws(*drawing, parts.draws_seed) if catalog.block else SweptDraws(*drawing, parts.draws_seed, bounds)
     if not isinstance(source, Indices):
         return order
-    if isinstance(catalog, Weighted):
-        order = Draws(
-            catalog.describe()["draws"], catalog.sums, common_seed(parts.node, reader, "draws", reader.loader_seed)
-        )
     if (left := order.size % lanes) and (source.drop_last or source.pad):
         order = Composed(order, Wrapped(order.size - left + source.pad * lanes, order.size))
     return Composed(order, Strided(order.size, lanes)) if source.share == "strided" and not repeated else order
@@ -153,9 +159,7 @@ def _kept(parts: Parts, order: Order, spans: Spans) -> Spans:
     """The positions whose samples the latest edition has not dropped."""
     if not parts.is_revised or parts.editions[-1][1] == parts.editions[-2][1]:
         return spans
-    subsets = [directive for directive in parts.node.stage.directives if isinstance(directive, Subset)]
-    then = [subset.as_it_was(summary) for subset, summary in zip(subsets, parts.editions[-1][1])]
-    dropped = dropped_numbers(parts.catalog, parts.catalog.bounds, then)
+    dropped = dropped_numbers(parts.catalog, parts.reader.runtime.catalog(parts.node.number, parts.editions[-1:]))
     copies = repeated.copies if (repeated := parts.node.stage.find(RepeatSamples)) else 1
     dropped = (dropped + _COPY * np.arange(copies)[:, None]).ravel()
     return without(spans, positions_of(dropped, order, spans), order.size)
@@ -190,7 +194,7 @@ def _by_part(order: Runs, bounds: Numbers, lane: Runs) -> Runs:
     return lane.select(np.stack([edges[:-1], edges[1:]], axis=1))
 
 
-class _Positions(Operator):
+class Positions(Operator):
     """The samples at some positions of an order, one request after another. A skipped one leaves a `HOLE`."""
 
     countable = True
@@ -199,6 +203,7 @@ class _Positions(Operator):
         super().__init__(parts.node, parts.reader)
         self._parts, self._bounds, self._order, self._positions = parts, parts.catalog.bounds, order, positions
         self.count, self._carried, self._among = positions.size, carried, among
+        self._whole_size = max(int(self._bounds[-1]), 1)
 
     def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
         return []
@@ -212,7 +217,7 @@ class _Positions(Operator):
             return
         if self._parts.is_revised and self.reader.carry is None:
             left.obstacle = "The data and on_error were changed at one resume. Go on until the next cycle or epoch."
-        reader, size, whole = self.reader, self._positions.size, max(int(self._bounds[-1]), 1)
+        reader, size, whole = self.reader, self._positions.size, self._whole_size
         self._carried.leave(self._positions, at or 0, left)
         self._parts.leave_editions(left)
         # What earlier layouts have done counts for all lanes alike.
@@ -227,25 +232,29 @@ class _Positions(Operator):
 
     def _requests(self, start: int) -> Iterator[Request]:
         """Those for everything from `start` on."""
-        positions, stored = self._positions, self._parts.catalog.nbytes is not None
-        copied = self.node.stage.find(RepeatSamples)
+        positions = self._positions
         if self._parts.catalog.block or not isinstance(positions, Runs):
             edges: Sequence[int] = range(start, positions.size + _PLANNED_AT_ONCE, _PLANNED_AT_ONCE)
         else:
             edges = [start, *positions.bounds[positions.bounds > start].tolist()]
         for first, beyond in pairwise(edges):
-            numbers = self._order.at(positions.at(np.arange(first, min(beyond, positions.size))))
-            own, numbers = numbers, numbers % _COPY if copied else numbers
-            if len(self._bounds) == 2 and not stored:
-                yield 0, numbers, own
-                continue
-            parts = np.searchsorted(self._bounds, numbers, "right") - 1
-            breaks = parts[1:] != parts[:-1]
-            if stored:  # Rows that do not ascend would all be held, to be put in order.
-                breaks |= numbers[1:] <= numbers[:-1]
-            cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
-            rows = numbers - self._bounds[parts]
-            yield from ((int(parts[a]), rows[a:b], own[a:b]) for a, b in pairwise(cuts))
+            yield from self.requests_for(self._order.at(positions.at(np.arange(first, min(beyond, positions.size)))))
+
+    def requests_for(self, own: Numbers) -> Iterator[Request]:
+        """Those for the samples with these numbers, which tell a sample's copies or draws apart."""
+        catalog = self._parts.catalog
+        numbers = own % _COPY if self.node.stage.find(RepeatSamples) else own
+        numbers, stored = numbers % self._bounds[-1] if catalog.drawing else numbers, catalog.nbytes is not None
+        if len(self._bounds) == 2 and not stored:
+            yield 0, numbers, own
+            return
+        parts = np.searchsorted(self._bounds, numbers, "right") - 1
+        breaks = parts[1:] != parts[:-1]
+        if stored:  # Rows that do not ascend would all be held, to be put in order.
+            breaks |= np.diff(numbers) < (0 if catalog.drawing else 1)
+        cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
+        rows = numbers - self._bounds[parts]
+        yield from ((int(parts[a]), rows[a:b], own[a:b]) for a, b in pairwise(cuts))
 
     def _announced(self, requests: Iterator[Request]) -> Iterator[Request]:
         coming: deque[Request] = deque()
@@ -259,8 +268,12 @@ class _Positions(Operator):
             yield coming.popleft()
 
     def chunks(self, at: Position) -> Chunks:
+        return self.read(self._requests(at or 0))
+
+    def read(self, requests: Iterator[Request]) -> Chunks:
+        """The samples that the requests ask for."""
         parts, reader = self._parts, self.reader
-        seed, requests = common_seed(self.node, reader, "samples", reader.loader_seed), self._requests(at or 0)
+        seed = common_seed(self.node, reader, "samples", reader.loader_seed)
         if reader.plan.dry:
             for part, rows, numbers in requests:
                 addresses = [(parts.catalog, part, row) for row in rows.tolist()]

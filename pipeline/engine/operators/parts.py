@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -53,11 +54,23 @@ class Parts:
             reader.carry.revised[carry_key(node, reader, "order")] = [list(self.layout), self.editions[:-1]]
         self.meter, self._item_bytes = runtime.meters[node.number], 0.0
         self.shuffled: bool = node.stage.shuffles(node.placement.shuffled)
+        self.samples_per_item = 1.0
+        self._seed(reader)
+
+    def _seed(self, reader: Reader) -> None:
+        node = self.node
         self.seeds = common_seed(node, reader, "order") if self.shuffled else None, derive(node.placement.seed, "nodes")
+        self.draws_seed = common_seed(node, reader, "draws", reader.loader_seed)
+
+    def reseeded(self, reader: Reader) -> Parts:
+        """The same parts with the seeds of a reader in another epoch or cycle."""
+        other = copy.copy(self)
+        other._seed(reader)
+        return other
 
     def item_bytes(self) -> float:
-        """The memory that a recent sample took."""
-        return self._item_bytes
+        """The memory that a recent item took: a sample, or a planned group."""
+        return self._item_bytes * self.samples_per_item
 
     def ahead(
         self,

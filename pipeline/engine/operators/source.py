@@ -9,6 +9,7 @@ from functools import partial
 from shardline.engine.operators.base import Operator, carry_key
 from shardline.engine.operators.counted import COPIES_NEED, counted_lane
 from shardline.engine.operators.parts import Parts
+from shardline.engine.operators.planned import planned_lane
 from shardline.engine.operators.reader import Reader
 from shardline.engine.operators.scanned import resampled_lane, scanned_lane, untouched_portions
 from shardline.engine.ordering.carry import Leftovers
@@ -19,6 +20,7 @@ from shardline.engine.running.chunks import Chunks, Position
 from shardline.engine.running.prefetch import ReadAhead
 from shardline.sources.errors import UsageError
 from shardline.stages.base.source import RepeatSamples, ResampleShards
+from shardline.stages.planned import PlannedBy
 
 
 class Read(Operator):
@@ -99,6 +101,8 @@ def _lane(parts: Parts) -> Operator:
         )
     if source.find(RepeatSamples) and catalog.counts is None:
         raise UsageError(COPIES_NEED)
+    if planned := source.find(PlannedBy):
+        return planned_lane(parts, planned)
     if not source.find(ResampleShards):
         return scanned_lane(parts) if catalog.counts is None else counted_lane(parts)
     if catalog.counts is not None:

@@ -17,10 +17,10 @@ from shardline.engine.ordering.order import Order, Runs
 from shardline.engine.ordering.spans import Spans, singles, union
 from shardline.sources.catalog import Catalog, Reading
 from shardline.sources.hashing import Numbers
-from shardline.stages.subset import Subset
+from shardline.stages.planned import Keys
 
 Edition = list[Any]
-"""[how many files there are, what `Subset.summary` says of each subset]."""
+"""[how many files there are, the `summary` of each directive that narrows the data]."""
 
 _LOOKED_AT_ONCE = 1 << 20
 
@@ -42,7 +42,7 @@ class Grown(Catalog):
             names += catalog.names[self._firsts[-1] :]
             self.edges.append(len(names))
         self.names, self.block, self.nbytes = names, catalogs[0].block, catalogs[-1].nbytes
-        self.sharing_remedy = catalogs[-1].sharing_remedy
+        self.sharing_remedy, self.urls = catalogs[-1].sharing_remedy, catalogs[-1].urls
         if catalogs[0].counts is not None:
             self.counts = np.concatenate([np.asarray(c.counts)[first:] for c, first in zip(catalogs, self._firsts)])
 
@@ -76,13 +76,22 @@ class Grown(Catalog):
         catalog, own = self._own(part)
         return catalog.keys(own, rows)
 
+    def stored_rows(self, part: int) -> Numbers:
+        catalog, own = self._own(part)
+        return catalog.stored_rows(own)
 
-def dropped_numbers(catalog: Catalog, bounds: Numbers, subsets: Sequence[Subset]) -> Numbers:
-    """The numbers of the catalog's samples that the subsets do not keep."""
+    @cached_property
+    def planned(self) -> Keys:
+        """As `Selection.planned`."""
+        catalogs: Sequence[Any] = self._catalogs
+        return Keys.join([(each.planned, each.bounds[first]) for each, first in zip(catalogs, self._firsts)])
+
+
+def dropped_numbers(catalog: Catalog, later: Catalog) -> Numbers:
+    """The numbers of the catalog's samples that a later edition, which has the same parts, does not keep."""
     dropped = [np.empty(0, np.int64)]
-    for part, count in enumerate(np.diff(bounds).tolist() if subsets else ()):
-        keys = catalog.keys(part, np.arange(count))
-        dropped.append(bounds[part] + np.flatnonzero(~np.logical_and.reduce([each.chosen(keys) for each in subsets])))
+    for part, first in enumerate(catalog.bounds[:-1].tolist()):
+        dropped.append(first + np.flatnonzero(~np.isin(catalog.stored_rows(part), later.stored_rows(part))))
     return np.concatenate(dropped)
 
 

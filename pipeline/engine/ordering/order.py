@@ -210,6 +210,31 @@ class Draws(Order):
 
     def at(self, positions: Numbers) -> Numbers:
         count = len(self._sums)
-        drawn = np.searchsorted(self._sums, uniform(spread(self._seed, positions)), "right")
+        drawn = np.searchsorted(self._sums, self._points(positions), "right")
         numbers: Numbers = drawn + positions % ((1 << 62) // count) * count
         return numbers
+
+    def _points(self, positions: Numbers) -> NDArray[np.float64]:
+        """Where each draw falls among the running sums."""
+        return uniform(spread(self._seed, positions))
+
+
+class SweptDraws(Draws):
+    """Draws that go forwards through one part after another, for parts that can be read only from their start.
+
+    The parts' weights are laid end to end in a random order, and each draw falls in its own equal stretch of that.
+    """
+
+    def __init__(self, size: int, sums: NDArray[np.float64], seed: int, bounds: Numbers) -> None:
+        super().__init__(size, sums, seed)
+        edges = np.where(bounds > 0, sums[bounds - 1], 0)
+        parts = permutation(len(bounds) - 1, derive(seed, "parts"))
+        parts = parts[edges[parts + 1] > edges[parts]]
+        self._low, self._high = edges[parts], edges[parts + 1]
+        self._starts = np.concatenate([[0], np.cumsum(self._high - self._low)[:-1]])
+
+    def _points(self, positions: Numbers) -> NDArray[np.float64]:
+        along = (positions + super()._points(positions)) / self.size
+        part = np.searchsorted(self._starts, along, "right") - 1
+        points: NDArray[np.float64] = self._low[part] + (along - self._starts[part])
+        return np.minimum(points, np.nextafter(self._high[part], 0))

@@ -9,16 +9,27 @@ from typing import Any
 
 from shardline import stages
 from shardline.engine.planning.plan import Node
+from shardline.engine.planning.promises import draws
 from shardline.sources.errors import UsageError
-from shardline.stages import Repeat, RepeatSamples, Shuffle, Slice, SplitByRank, Subset, WithLength
+from shardline.stages import Repeat, RepeatSamples, Shuffle, Slice, SplitByRank, Weigh, WithLength
 from shardline.stages.base.arguments import brief, check_count
-from shardline.stages.base.source import Directive, Listed, ResampleShards, ShuffleShards, Source, SplitByWorker
-from shardline.stages.base.stage import PipelineStage, SampleStage, WindowStage, walk
+from shardline.stages.base.source import (
+    Directive,
+    Listed,
+    Narrowing,
+    ResampleShards,
+    ShuffleShards,
+    Source,
+    SplitByWorker,
+)
+from shardline.stages.base.stage import Composite, PipelineStage, SampleStage, WindowStage, walk
 from shardline.stages.distill.augmenting import Augmenting
-from shardline.stages.inputs.indices import Indices, Load
+from shardline.stages.inputs.indices import Load
 from shardline.stages.mixtures import Combination
+from shardline.stages.planned import PlannedBy, is_planned
+from shardline.stages.ranks import ExpectRanks
 
-_ORDER = (Subset, ResampleShards, ShuffleShards, RepeatSamples, SplitByRank, SplitByWorker)
+_ORDER = (Narrowing, Weigh, ResampleShards, ShuffleShards, RepeatSamples, SplitByRank, SplitByWorker)
 
 
 class Assembly:
@@ -46,7 +57,7 @@ class Assembly:
         directives = _directives(source, stages, shuffled=copied or _implies_shard_shuffle(rest))
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)
-        self.folded = (source.directed(directives), *rest)
+        self.folded = (source.directed((*directives, *_planning(source, directives, rest))), *rest)
         self.ranks = next(stage for stage in directives if isinstance(stage, SplitByRank))
         self.splits_by_worker = next(stage for stage in directives if isinstance(stage, SplitByWorker)).enabled
         check_order(rest, walk(self.folded))
@@ -69,14 +80,42 @@ def _implies_shard_shuffle(rest: Sequence[PipelineStage]) -> bool:
 
 
 def _directives(source: Source, stages: Sequence[PipelineStage], shuffled: bool) -> tuple[Directive, ...]:
-    """The last directive of each kind, implied or written, and every subset."""
+    """The last directive of each kind, implied or written, and every one that narrows the data, in their order."""
     implied = (SplitByRank(), SplitByWorker(), *([ShuffleShards()] * shuffled), *source.implied())
     written = [stage for stage in stages if isinstance(stage, Directive)]
     for stage in written:
         if not isinstance(stage, (*_ORDER, *map(type, implied))):
             raise UsageError(f"{stage!r} does not apply to {source!r}.")
-    chosen = {id(stage) if isinstance(stage, Subset) else type(stage): stage for stage in (*implied, *written)}
-    return tuple(sorted(chosen.values(), key=lambda stage: (*_ORDER, type(stage)).index(type(stage))))
+    chosen = {id(stage) if isinstance(stage, Narrowing) else type(stage): stage for stage in (*implied, *written)}
+    return tuple(sorted(chosen.values(), key=lambda stage: [*(isinstance(stage, k) for k in _ORDER), True].index(True)))
+
+
+def hinders_planning(stage: PipelineStage) -> bool:
+    """Whether groups that come after this stage cannot be planned at the source."""
+    if isinstance(stage, SampleStage):
+        return stage.many or not stage.pooled or isinstance(stage, (Augmenting, Composite))
+    return isinstance(stage, RepeatSamples) or not isinstance(stage, (Directive, Shuffle, WithLength, ExpectRanks))
+
+
+def _planning(source: Source, directives: Sequence[Directive], rest: Sequence[PipelineStage]) -> list[PlannedBy]:
+    """The directive of the stage whose groups are planned, if there is one."""
+    found = []
+    for number, stage in enumerate(rest):
+        if not is_planned(stage):
+            continue
+        if not isinstance(source, Listed):
+            raise UsageError(
+                f"{stage!r} is planned from the table of one source, and {source!r} has none. In a mixture, apply it "
+                "to each pipeline before combining them."
+            )
+        for earlier in filter(hinders_planning, (*directives, *rest[:number])):
+            raise UsageError(
+                f"{stage!r} is planned before anything is read, so only a shuffle and stages that turn one sample "
+                f"into one can come before it, not {earlier!r}. Put that after it, or filter with .where()."
+            )
+        shuffles = [int(earlier.size) for earlier in rest[:number] if isinstance(earlier, Shuffle)]
+        found.append(PlannedBy(stage, max([int(stage.window), *shuffles]), bool(shuffles)))
+    return found
 
 
 def _restored(stages: Sequence[PipelineStage], settings: Iterator[Any]) -> tuple[PipelineStage, ...]:
@@ -125,7 +164,7 @@ def check_plan(root: Node, everything: Sequence[PipelineStage]) -> list[str]:
 def _check_before_episodes(earlier: Sequence[PipelineStage]) -> None:
     for stage in reversed(earlier):
         shuffled = isinstance(stage, Listed) and (stage.shuffles() or stage.find(stages.ResampleShards))
-        if shuffled or isinstance(stage, stages.Shuffle) or (isinstance(stage, Indices) and stage.weights is not None):
+        if shuffled or isinstance(stage, stages.Shuffle) or draws(stage):
             raise UsageError(
                 "windows(episode=) needs the frames in their stored order. Shuffle only after it, with "
                 ".shuffle(n), and keep .shuffle_shards(False)."

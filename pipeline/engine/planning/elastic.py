@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from shardline import stages
 from shardline.engine.planning.plan import Node
 from shardline.stages.base.stage import Composite, SampleStage, walk
+from shardline.stages.planned import is_planned
 from shardline.stages.ranks import ExpectRanks
 
 _ON_THE_RANK = (stages.Slice, stages.WithEpoch, stages.EndTogether, stages.ToDevice)
@@ -48,6 +49,7 @@ def split_of(pipeline: Sequence[Any]) -> Split:
 def split_for_replacing(pipeline: Sequence[Any]) -> Split | None:
     """A countable pipeline keeps its order. Only where its bad samples find their replacements changes."""
     first = next(n for n in range(len(pipeline) + 1) if n == len(pipeline) or _has_rank_stage(pipeline[: n + 1]))
+    first = max([first, *(n + 1 for n, stage in enumerate(pipeline) if is_planned(stage))])
     replaces = any(getattr(stage, "on_error", None) == "replace" for stage in walk(pipeline[:first]))
     return Split(first) if replaces else None
 

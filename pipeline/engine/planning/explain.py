@@ -9,7 +9,9 @@ from shardline.engine.planning.plan import Node, Plan
 from shardline.engine.planning.promises import ALL, EQUAL_STEPS, LENGTH, ONCE, SAME_BATCHES
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import Composite, Part
+from shardline.stages.planned import PlannedBy
 from shardline.stages.ranks import SplitByRank
+from shardline.stages.tables import Join, Weigh, Where
 
 _WIDEST_STAGE, _WIDTH = 56, 116
 _ROLES = {"batch": "form the groups", "window": "sort each window", "pack": "cut the blocks"}
@@ -75,6 +77,11 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
         role = f": {_ROLES[node.kind]}" if isinstance(node.stage, Composite) and node.kind in _ROLES else ""
         where = "a read-ahead thread, or the caller" if isinstance(node.stage, Files) else "the caller"
         yield _shown(indent, node.stage) + role, level, where
+        for directive in node.stage.directives if isinstance(node.stage, Files) else ():
+            if isinstance(directive, PlannedBy):
+                yield f"{indent}  (gives groups, planned in windows of {directive.window:,})", "", "on the table"
+            elif isinstance(directive, (Join, Where, Weigh)):
+                yield _shown(indent + "  ", directive), "", "on the table"
 
 
 def _shown(indent: str, stage: object) -> str:

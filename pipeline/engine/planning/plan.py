@@ -40,6 +40,7 @@ class Placement(NamedTuple):
         cycled: Whether its items come round for ever.
         has_copies: Whether its source repeats samples on neighbouring lanes.
         device: The `to_device` that gets this stage's items with nothing having looked into them.
+        in_groups: Whether its samples travel in the groups that a later stage has planned.
     """
 
     seed: int
@@ -58,6 +59,7 @@ class Placement(NamedTuple):
     cycled: bool = False
     has_copies: bool = False
     device: ToDevice | None = None
+    in_groups: bool = False
 
 
 class Step(NamedTuple):

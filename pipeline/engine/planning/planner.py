@@ -42,6 +42,7 @@ from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.inputs.gather import Gather
 from shardline.stages.inputs.generated import Generate, Iterate
 from shardline.stages.mixtures import Combination
+from shardline.stages.planned import is_planned
 from shardline.stages.ranks import ExpectRanks, Layout
 
 # Beyond this many threads they would queue for the GIL: see the estimate in docs/benchmarks.md.
@@ -159,7 +160,8 @@ class _Planner:
         )
         chosen = self._split is not None and not place.address and self._split.stages == len(pipeline)
         # A rank splits into its lanes at the last stage that works by lane, if none before it needs them merged.
-        if not place.in_lane and (chosen or (stage.level == "lane" and all(s.level != "rank" for s in walk(pipeline)))):
+        by_lane = stage.level == "lane" and not (place.in_groups and before)
+        if not place.in_lane and (chosen or (by_lane and all(s.level != "rank" for s in walk(pipeline)))):
             return self._lanes(pipeline, place, self._split if chosen else None)
         if isinstance(stage, Combination):
             node = self._combination(stage, place)
@@ -168,12 +170,16 @@ class _Planner:
         else:
             node, number = self.plan(before, self._before(stage, place)), next(self._numbers)
             for index, part in enumerate(parts(stage)):
-                if isinstance(part, SampleStage):
+                if isinstance(part, SampleStage) and (
+                    place.in_groups or (is_planned(stage) and is_part(part, "on_members"))
+                ):
+                    node = self._on_members(node, self._step(stage, number, index, place), place)
+                elif isinstance(part, SampleStage):
                     node = self._fused(node, self._step(stage, number, index, place), place)
                 else:
                     node = self._node(part, number, place, node)
             # A batch fills its own holes, and is itself one if all its samples were bad.
-            node = self.filled(node, stage) if isinstance(stage, stages.Batch) else node
+            node = self.filled(node, stage) if isinstance(stage, stages.Batch) or is_planned(stage) else node
         return node
 
     def _lanes(self, pipeline: Sequence[Any], place: Placement, split: Split | None) -> Node:
@@ -216,6 +222,8 @@ class _Planner:
         if isinstance(stage, stages.ToDevice) or not isinstance(stage, _PASSING_BATCHES):
             place = place._replace(device=stage if isinstance(stage, stages.ToDevice) else None)
         match stage:
+            case _ if is_planned(stage):
+                return place._replace(in_groups=True)
             case stages.Parallel() if stage.workers != 0:
                 self.workers = stage.workers or self._cores
                 return place._replace(parallel=stage)
@@ -285,10 +293,8 @@ class _Planner:
     def _step(self, stage: Any, number: int, index: int, place: Placement) -> Step:
         work: Any = parts(stage)[index]
         on_error = "raise" if self._earlier or not work.skippable else stage.on_error or place.on_error
-        if on_error == "replace" and (
-            work.many or isinstance(work, Part)
-        ):  # No count is kept that a repeat could save.
-            on_error = "skip"
+        if on_error == "replace" and (work.many or (isinstance(work, Part) and not is_planned(stage))):
+            on_error = "skip"  # No count is kept that a repeat could save.
         seed_index = -1 if is_part(work, "on_members") else place.seed_index
         return Step(number, index, seed_index, on_error, work, place.order_index)
 
@@ -297,7 +303,7 @@ class _Planner:
         if self._dry and not changes_count(step):
             return upstream
         owner = step.work.owner if isinstance(step.work, Part) else None
-        if step.work.many or not isinstance(owner, (type(None), stages.Batch, Combination)):
+        if step.work.many or not (isinstance(owner, (type(None), stages.Batch, Combination)) or is_planned(owner)):
             upstream = self._closed_up(upstream)
         step = step._replace(gets_holes=upstream.promises.holes)
         promises = after_step(step.work, step.on_error, upstream.promises)
@@ -313,6 +319,17 @@ class _Planner:
         elif samples is not upstream and samples.keeps_count and not samples.member_steps:
             # Work that keeps the count can wait until the groups are formed, and then fills each batch in place.
             node = replace(node, inputs=(replace(upstream, inputs=samples.inputs),), member_steps=samples.steps)
+        return replace(node, pool=self._pool(node))
+
+    def _on_members(self, upstream: Node, step: Step, place: Placement) -> Node:
+        """`step` on each member of the planned groups, in one node with the others that come before the collate."""
+        if self._dry and not changes_count(step):
+            return upstream
+        step = step._replace(gets_holes=upstream.promises.holes)
+        promises = after_step(step.work, step.on_error, upstream.promises)
+        inputs = upstream.inputs if upstream.kind == "samples" else (upstream,)
+        node = Node("samples", step.work, step.number, place, promises, inputs)
+        node = replace(node, member_steps=(*upstream.member_steps, step))
         return replace(node, pool=self._pool(node))
 
     def _pool(self, node: Node) -> Pool:
@@ -332,6 +349,8 @@ class _Planner:
             )
         kind = "sizes" if isinstance(stage, stages.Mix) and stage.by is not None else _kind(stage)
         if isinstance(stage, (stages.Parallel, stages.WithLength, ExpectRanks)) or (self._dry and kind == "device"):
+            return inputs[0]
+        if place.in_groups:  # A shuffle, which the source's plan takes in.
             return inputs[0]
         if kind == "episodes" and inputs[0].promises.holes:
             raise UsageError('on_error="replace" would put another frame in the place of a bad one. Let it raise.')

@@ -10,6 +10,7 @@ from shardline.sources.catalog import Known
 from shardline.stages.base.source import Listed
 from shardline.stages.inputs.generated import Produced
 from shardline.stages.inputs.indices import Indices
+from shardline.stages.planned import Plannable, PlannedBy
 
 ONCE = "Every sample that is kept comes exactly once"
 LENGTH = "The length is known"
@@ -21,6 +22,7 @@ RESUME = "A resume reads only what was open"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
 
 _AHEAD_OF_TIME = "Store its output with .write_shards(), and train from those shards"
+_FROM_A_TABLE = "Plan it from a table (shardline measure, .join()), or store its output with .write_shards()"
 _SKIPS = "may skip samples", 'Find them with shardline verify. In a decode or a map, "replace" keeps the count'
 _REPLACES = (
     "may put repeats in the places of bad samples",
@@ -87,6 +89,12 @@ def _after_errors(stage: Any, on_error: Any, promises: Promises) -> Promises:
     return promises if on_error == "raise" else promises.uncounted(stage, *_SKIPS).losing(stage, *_SKIPS, ONCE)
 
 
+def draws(stage: Any) -> bool:
+    """Whether this is a source whose samples are drawn by weight."""
+    weighs = isinstance(stage, Listed) and stage.find(stages.Weigh)
+    return bool(weighs) or (isinstance(stage, Indices) and stage.weights is not None)
+
+
 def of_source(source: Any, known: Known, resumable: bool, on_error: Any, nodes: int) -> Promises:
     """What holds for a source, of which so much is `known`."""
     promises = Promises()
@@ -105,7 +113,7 @@ def of_source(source: Any, known: Known, resumable: bool, on_error: Any, nodes: 
     elif known == "nothing":
         remedy = "Index the shards (shardline index URLS)" if isinstance(source, stages.ListShards) else _AHEAD_OF_TIME
         promises = promises.uncounted(source, "has no counts", remedy)
-    elif isinstance(source, Indices) and (source.pad or source.drop_last or source.weights is not None):
+    elif draws(source) or (isinstance(source, Indices) and (source.pad or source.drop_last)):
         promises = promises.losing(source, "drops or repeats samples", "Leave out drop_last, pad and weights", ONCE)
     if repeated := isinstance(source, Listed) and source.find(stages.RepeatSamples):
         promises = promises.losing(repeated, "gives copies of samples", "Do without that", ONCE)
@@ -113,14 +121,20 @@ def of_source(source: Any, known: Known, resumable: bool, on_error: Any, nodes: 
     promises = _after_errors(source, "skip" if on_error == "replace" and known == "nothing" else on_error, promises)
     if nodes > 1:
         promises = promises.losing(source, "keeps each node to its shards", "Leave out nodes=", SAME_BATCHES)
-    even = isinstance(source, Indices) and (source.pad or source.drop_last)
+    if (planned := isinstance(source, Listed) and source.find(PlannedBy)) and planned.stage.drop_short:
+        promises = promises.losing(planned.stage, "leaves samples out", "Do without that", ONCE)
+    even = (planned and planned.stage.makes_batches) or (
+        isinstance(source, Indices) and (source.pad or source.drop_last)
+    )
     return promises if even else promises.losing(source, *_UNEVEN, EQUAL_STEPS)
 
 
 def after_step(work: Any, on_error: Any, promises: Promises) -> Promises:
     """What holds after some per-sample work."""
     if work.many:
-        remedy = "Use .subset() on an index" if isinstance(work, stages.Select) else _AHEAD_OF_TIME
+        remedy = (
+            "Use .subset() on an index, or .where() on a table" if isinstance(work, stages.Select) else _AHEAD_OF_TIME
+        )
         promises = promises.uncounted(work, "drops or adds an unknown number of items", remedy)
     return _after_errors(work, on_error, promises)
 
@@ -158,7 +172,8 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
         case "window" | "pack":
             if kind == "pack" and stage.last == "drop":
                 promises = promises.losing(stage, "leaves the last tokens out", 'Pass last="pad"', ONCE)
-            return promises.uncounted(stage, "makes an unknown number of items", _AHEAD_OF_TIME)
+            remedy = _FROM_A_TABLE if isinstance(stage, Plannable) else _AHEAD_OF_TIME
+            return promises.uncounted(stage, "makes an unknown number of items", remedy)
         case "episodes":
             why = "deals whole episodes", "Use counts, pad=True and step=1"
             return promises.uncounted(stage, *why, False).losing(stage, *why, RESHARD)

@@ -23,9 +23,9 @@ from shardline.sources.storage import Storage
 from shardline.sources.storage.cache.unused import unused_caches
 from shardline.sources.storage.commits import Commits
 from shardline.sources.threads import join
-from shardline.stages.base.source import Files, Listed, ResampleShards
+from shardline.stages.base.source import Files, Listed, Narrowing, ResampleShards
 from shardline.stages.base.stage import PipelineStage, walk
-from shardline.stages.subset import Selection, Subset
+from shardline.stages.selection import CHOOSING, Selection
 
 
 class Runtime:
@@ -72,7 +72,7 @@ class Runtime:
         if number not in self._catalogs:
             self._catalogs[number], self.listings = self._listed(number, self.sources[number]), self.listings + 1
             self._editions = {key: catalog for key, catalog in self._editions.items() if key[0] != number}
-            subsets = [each.summary() for each in self.sources[number].directives if isinstance(each, Subset)]
+            subsets = [each.summary() for each in self.sources[number].directives if isinstance(each, Narrowing)]
             self._present[number] = [len(self._catalogs[number].urls), subsets]
         if not editions or list(editions) == [self._present[number]]:
             return self._catalogs[number]
@@ -87,17 +87,16 @@ class Runtime:
         return self._present[number]
 
     def _listed(self, number: int, source: Listed) -> Catalog:
-        subsets = tuple(directive for directive in source.directives if isinstance(directive, Subset))
-        if (resampled := source.find(ResampleShards)) and subsets:
-            raise UsageError("Resampling reads whole shards, so it cannot keep to a subset. Use .repeat().")
+        choosing = [directive for directive in source.directives if isinstance(directive, CHOOSING)]
+        if (resampled := source.find(ResampleShards)) and choosing:
+            raise UsageError("Resampling reads whole shards, so it cannot keep to a subset or a table. Use .repeat().")
         catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
-        return Selection(catalog, subsets) if subsets else catalog
+        return Selection(catalog, self.storage(number), choosing) if choosing else catalog
 
     def _as_it_was(self, number: int, files: int, summaries: list[Any]) -> Listed:
-        source, urls = self.sources[number], self._catalogs[number].urls
-        others = [each for each in source.directives if not isinstance(each, Subset)]
-        subsets = [each for each in source.directives if isinstance(each, Subset)]
-        source = source.directed((*map(Subset.as_it_was, subsets, summaries), *others))
+        source, urls, then = self.sources[number], self._catalogs[number].urls, iter(summaries)
+        directives = [d.as_it_was(next(then, None)) if isinstance(d, Narrowing) else d for d in source.directives]
+        source = source.directed(tuple(filter(None, directives)))
         return source.limited_to(urls[:files]) if isinstance(source, Files) and files < len(urls) else source
 
     def limit_knowledge(self, known: dict[int, Known]) -> None:

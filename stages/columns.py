@@ -1,0 +1,170 @@
+"""A catalog's columns as the arrays that users' functions get, about a million rows at a time."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.catalog import Catalog
+from shardline.sources.errors import UsageError
+from shardline.stages.base.arguments import brief
+
+Column = str | Callable[[Mapping[str, NDArray[Any]]], Any]
+"""A column's name, or a function from the columns to an array."""
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def check_column(what: str, column: Any) -> None:
+    """Raise `UsageError` unless this is a `Column`."""
+    if not (isinstance(column, str) or callable(column)):
+        raise UsageError(f"{what} takes a column's name or a function of the columns, not {brief(column)}.")
+
+
+def chunks_of(catalog: Catalog) -> Iterator[range]:
+    """The parts, in ranges whose columns are small enough to hold."""
+    start, bounds = 0, catalog.bounds
+    while start < len(catalog.names):
+        stop = max(int(np.searchsorted(bounds, bounds[start] + _ROWS_AT_ONCE, "right")) - 1, start + 1)
+        yield range(start, stop)
+        start = stop
+
+
+class Columns(Mapping[str, NDArray[Any]]):
+    """The samples of some `parts` that are `kept`. A column is fetched when it is first asked for."""
+
+    def __init__(self, catalog: Catalog, parts: range, kept: NDArray[np.bool_]) -> None:
+        self._catalog, self._parts, self._kept = catalog, parts, kept
+        self._fetched: dict[str, NDArray[Any]] = {}
+        self.rows = self._shown = int(np.count_nonzero(kept))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._catalog.column_names())
+
+    def __len__(self) -> int:
+        return len(self._catalog.column_names())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalog.column_names()
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._fetched:
+            if name not in self:
+                nearest = difflib.get_close_matches(str(name), list(self), 1)
+                raise UsageError(
+                    f"There is no column {name!r}.{f' Did you mean {nearest[0]!r}?' if nearest else ''} The columns "
+                    f"are {list(self)[:50]}: those of sl.parquet, and those that .join(columns=) has added."
+                )
+            column = self._catalog.column(name, self._parts)
+            column = column if self.rows == len(self._kept) else column.filter(self._kept)
+            array = np.full(self.rows, np.nan) if str(column.type) == "null" else _as_array(column)
+            array.flags.writeable = False  # The next function gets the same array.
+            self._fetched[name] = array
+        return self._fetched[name][: self._shown]
+
+    def evaluate(self, column: Column, what: str) -> list[NDArray[Any]]:
+        """One value for each row. A function that gives a tuple of arrays, or a matrix, has several."""
+        values = self._values(column, what)
+        if callable(column) and self.rows > 1:
+            self._shown = min(self.rows // 2, _ROWS_AT_ONCE // 16)
+            try:
+                again = self._values(column, what)
+            finally:
+                self._shown = self.rows
+            if len(again) != len(values) or not all(_same(a, b[: len(a)]) for a, b in zip(again, values)):
+                raise UsageError(
+                    f"{what} gives a row another value when it has other rows beside it. It gets the table in pieces, "
+                    "so it must use no mean, quantile, position or random number. Work out a threshold first, from "
+                    "pipeline.column(name)."
+                )
+        return values
+
+    def evaluate_one(self, column: Column, what: str) -> NDArray[Any]:
+        """`evaluate`, where several values for a row make no sense."""
+        first, *more = self.evaluate(column, what)
+        if more:
+            raise UsageError(f"{what} must give one value for each row, not {1 + len(more)}.")
+        return first
+
+    def _values(self, column: Column, what: str) -> list[NDArray[Any]]:
+        given = self[column] if isinstance(column, str) else column(self)
+        arrays = [np.asarray(each) for each in (given if isinstance(given, tuple) else [given])]
+        if len(arrays) == 1 and arrays[0].ndim == 2:
+            arrays = list(arrays[0].T)
+        if not arrays or any(array.shape != (self._shown,) for array in arrays):
+            raise UsageError(
+                f"{what} got columns of {self._shown:,} rows, and must give an array with a value for each, not "
+                f"{brief(given)}. Combine conditions with & and |."
+            )
+        return arrays
+
+    def sample(self, row: int) -> str:
+        """Names the sample in a row, for a message."""
+        bounds = self._catalog.bounds
+        number = bounds[self._parts.start] + np.flatnonzero(self._kept)[row]
+        part = int(np.searchsorted(bounds, number, "right")) - 1
+        return f"key {self._catalog.keys(part, np.array([number - bounds[part]]))[0]!r} of {self._catalog.names[part]}"
+
+
+def _as_array(column: Any) -> NDArray[Any]:
+    """A number that is missing becomes NaN, and anything else None."""
+    decoded = column.cast(column.type.value_type) if hasattr(column.type, "index_type") else column
+    array: NDArray[Any] = decoded.to_numpy()
+    return array
+
+
+def _same(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    if one.dtype.kind == other.dtype.kind == "f":  # Vector instructions may round by an element's position.
+        return bool(np.allclose(one, other, rtol=1e-6, atol=0, equal_nan=True))
+    return np.array_equal(one, other) or repr(one.tolist()) == repr(other.tolist())
+
+
+def numbers_in(columns: Columns, column: Column, what: str) -> NDArray[np.float64]:
+    """A finite number from 0 up for each row, or a `UsageError` that names a sample without one."""
+    values = columns.evaluate_one(column, what)
+    if values.dtype.kind not in "biuf":
+        raise UsageError(f"{what} must be numbers, but {columns.sample(0)} has {brief(values[0])}.")
+    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+        raise UsageError(
+            f"{what} is {values[bad[0]]} for {columns.sample(bad[0])}, and must be a number from 0 up. Leave such "
+            "samples out with .where()."
+        )
+    return values.astype(np.float64)
+
+
+def by_value(key: Any) -> Any:
+    """A key that equals its like. A tensor hashes by identity, which would give each sample its own batch."""
+    key = key.tolist() if hasattr(key, "tolist") else key
+    return tuple(map(by_value, key)) if type(key) in (list, tuple) else key
+
+
+def codes_in(columns: Columns, column: Column, what: str, known: dict[Any, int]) -> NDArray[np.int32]:
+    """For each row the number of its value in `known`, which gains the values that are new."""
+    arrays = columns.evaluate(column, what)
+    _, firsts, codes = np.unique(_combined(arrays), return_index=True, return_inverse=True)
+    numbers = []
+    for row in firsts.tolist():
+        values = [by_value(array[row]) for array in arrays]
+        if any(value is None or value != value for value in values):
+            raise UsageError(f"{what} has no value for {columns.sample(row)}. Leave such samples out with .where().")
+        numbers.append(known.setdefault(values[0] if len(values) == 1 else tuple(values), len(known)))
+    return np.array(numbers, np.int32)[codes]
+
+
+def _combined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """One number for each row, the same for rows that are equal."""
+    combined = np.zeros(len(arrays[0]), np.int64)
+    for array in arrays:
+        if array.dtype.kind == "O":
+            seen: dict[Any, int] = {}
+            keys = (value if type(value) is str else by_value(value) for value in array)
+            array = np.fromiter((seen.setdefault(key, len(seen)) for key in keys), np.int64, len(array))
+        if len(arrays) == 1:
+            return array
+        distinct, codes = np.unique(array, return_inverse=True)
+        combined = np.unique(combined * len(distinct) + codes, return_inverse=True)[1]
+    return combined
