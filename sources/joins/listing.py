@@ -27,7 +27,7 @@ class Listing(NamedTuple):
 
 
 def list_table(storage: Storage, table: Urls, own_urls: Sequence[str]) -> Listing:
-    """List `table`. The samples come from `own_urls`, which a folder or a glob does not give if it has others."""
+    """List `table`. The samples come from `own_urls`, which a folder or a glob does not give."""
     listings: dict[str, set[str]] = {}
     try:
         urls = storage.expand(table, _TABLES + shards.SUFFIXES + _JSON, listings)
@@ -40,10 +40,10 @@ def list_table(storage: Storage, table: Urls, own_urls: Sequence[str]) -> Listin
         if not urls:
             raise
     passed_over: set[int] = set()
+    own = {_place(folder.url): set(folder.names) for folder in group(own_urls)} if listings else {}
     for folder in group(urls):
         if folder.url in listings:
-            own = {name for other in group(own_urls) if _same(other.url, folder.url) for name in other.names}
-            taken = _choose(folder.names, own)
+            taken = _choose(folder.names, own.get(_place(folder.url), set()))
             passed_over.update(part for part, name in zip(folder.parts, folder.names) if name not in taken)
     if len(passed_over) == len(urls):
         raise _no_table(next(iter(listings)))
@@ -58,16 +58,14 @@ def list_table(storage: Storage, table: Urls, own_urls: Sequence[str]) -> Listin
     return Listing(urls, name, are_shards.pop())
 
 
-def _same(folder: str, other: str) -> bool:
-    return folder == other or ("://" not in folder + other and os.path.realpath(folder) == os.path.realpath(other))
+def _place(folder: str) -> str:
+    return folder if "://" in folder else os.path.realpath(folder)
 
 
 def _choose(names: list[str], own: set[str]) -> set[str]:
     """Of the files that a listing gave: the tables, or else other shards, or else JSON, or else any."""
     names = [name for name in names if not name.endswith("_stats.json")]  # img2dataset's
-    if any(name.lower().endswith(shards.SUFFIXES) for name in own):
-        names = [name for name in names if not name.lower().endswith(shards.SUFFIXES) or name not in own]
-    names = [name for name in names if name not in own] or names
+    names = [name for name in names if name not in own]
     kinds = ({name for name in names if name.lower().endswith(ends)} for ends in (_TABLES, shards.SUFFIXES, _JSON))
     return next(filter(None, kinds), set(names))
 

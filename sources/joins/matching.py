@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers
 from shardline.sources.joins.ids import concatenated
 
-_Edits = tuple[tuple[str, str], ...]  # regular expressions, each with its replacement
+_Edits = tuple[tuple[str, str, str], ...]  # each: text without which it does nothing, a pattern, its replacement
 
 
 class Form(NamedTuple):
@@ -21,11 +22,11 @@ class Form(NamedTuple):
     of_samples: _Edits = ()
 
 
-_EXTENSION, _ZEROS = (r"\.[^./]*$", ""), (r"^0+([0-9]+)$", r"\1")
-_NEMO = Form((_EXTENSION, (r"[/.]", "_")))
+_EXTENSION, _ZEROS = (".", r"\.[^./]*$", ""), ("0", r"^0+([0-9]+)$", r"\1")
+_NEMO = Form((_EXTENSION, ("/", "/", "_"), (".", r"\.", "_")))
 # A manifest's further segments of one recording are rows for the same member, and so duplicates.
-_NEMO_SEGMENTS = Form((*_NEMO.of_rows, (r"-sub[0-9]+$", "")))
-_FORMS = (Form(), Form((_EXTENSION,)), Form(((r"\.[^/]*$", ""),)), _NEMO, Form((_ZEROS,), (_ZEROS,)))
+_NEMO_SEGMENTS = Form((*_NEMO.of_rows, ("-sub", r"-sub[0-9]+$", "")))
+_FORMS = (Form(), Form((_EXTENSION,)), Form(((".", r"\.[^/]*$", ""),)), _NEMO, Form((_ZEROS,), (_ZEROS,)))
 
 
 def forms_for(on: str) -> Sequence[Form]:
@@ -34,8 +35,10 @@ def forms_for(on: str) -> Sequence[Form]:
 
 
 def edited(ids: Any, edits: _Edits) -> Any:
-    for pattern, replacement in edits:
-        ids = require("pyarrow.compute", "parquet").replace_substring_regex(ids, pattern, replacement)
+    compute = require("pyarrow.compute", "parquet")
+    for sign, pattern, replacement in edits:
+        if re.search(re.escape(sign).encode(), ids.buffers()[2] or b""):  # far quicker than the edit
+            ids = compute.replace_substring_regex(ids, pattern, replacement)
     return ids
 
 
@@ -73,13 +76,19 @@ def best_match(samples: Any, rows: Any, forms: Sequence[Form]) -> Match:
         found = np.count_nonzero(best.rows_each)
         if found >= len(samples) - samples.null_count:
             break
+        if form.of_samples and _is_padded(samples) == _is_padded(rows):
+            continue  # If both sides write leading zeros, "07" and "007" are different ids.
         theirs, ours = edited(rows, form.of_rows), edited(samples, form.of_samples)
-        changed = [not theirs.equals(rows), not ours.equals(samples)]
-        if sum(changed) == 1:  # If both sides write leading zeros, "07" and "007" are different ids.
+        if theirs is not rows or ours is not samples:
             match = _match(ours, theirs, form)
             if np.count_nonzero(match.rows_each) > found and len(match.repeats()) == repeats:
                 best = match
     return best
+
+
+def _is_padded(ids: Any) -> bool:
+    compute = require("pyarrow.compute", "parquet")
+    return any(compute.match_substring_regex(some, _ZEROS[1]).true_count for some in (ids[:100], ids))
 
 
 def _match(samples: Any, rows: Any, form: Form) -> Match:
