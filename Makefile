@@ -36,7 +36,7 @@ test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.test $(RELEASED)  ## Test more seeds, whole training runs, Ray, a browser, ARM and a fresh wheel
+test-slow: $(VENV)/.test $(RELEASED) .tools/img2dataset/.installed  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
 	@command -v chromium >/dev/null || { $(APT) chromium; }
 	@test "$$(uname -m)" != x86_64 || { command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null || \
 		{ $(APT) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; }
@@ -93,6 +93,11 @@ $(RELEASED): | $(VENV)/.test
 		rm -rf $@-source && mkdir -p $@-source && git archive $(RELEASE) | tar -x -C $@-source && \
 		$(PIP) --no-deps --target $@ ./$@-source && rm -rf $@-source; \
 	else echo "This clone lacks the commit $(RELEASE), so the tests that compare with it are skipped."; fi
+
+.tools/img2dataset/.installed: requirements/img2dataset.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --disable-pip-version-check --no-compile -r $<
+	@touch $@
 
 .tools/seaweedfs:
 	@command -v micromamba >/dev/null || { echo "SeaweedFS comes from conda-forge: install micromamba first."; exit 1; }

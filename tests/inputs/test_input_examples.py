@@ -1,5 +1,6 @@
 """Each example learns, which it can only do if its inputs and labels arrive together."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 
 
-def example(name):
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))["main"]
+def example(name, function="main"):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))[function]
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,17 @@ def one_thread():
 def test_speech():
     errors = example("speech")([])
     assert errors[0] > 0.8 and errors[-1] < 0.2
+
+
+def test_speech_batches_are_counted_and_hold_each_utterance_once(tmp_path):
+    urls, manifest = example("speech", "make_shards")(tmp_path, 60)
+    rows = [json.loads(line) for line in manifest.read_text().splitlines()]
+    pipeline = example("speech", "make_batches")(urls, manifest, 200)
+    for _ in range(2):
+        batches = list(pipeline)
+        assert len(batches) == len(pipeline) and max(batch["attention_mask"].numel() for batch in batches) <= 200
+        came = [pair for batch in batches for pair in zip(batch["text"], batch["attention_mask"].sum(1).tolist())]
+        assert sorted(came) == sorted((row["text"], 5 * len(row["text"])) for row in rows)  # 100 ms a letter
 
 
 def test_video_clips():
