@@ -101,6 +101,9 @@ def _make_way(entry: dict[str, Any], name: str, value: Any) -> None:
     replaced = positional[: len(value) if isinstance(value, list) else 1]
     under = entry[name] if isinstance(entry[name], dict) else {}
     entry.update({key: item for key, item in under.items() if key in parameters and key not in entry})
+    has_size = "size" in entry or not isinstance(entry[name], dict | None)
+    if name == "pack" and (not has_size or isinstance(entry.get("length"), int)):
+        replaced.append("length")  # Unless it names a column, it is the first argument under another name.
     for key in replaced:
         entry.pop(key, None)
 

@@ -74,6 +74,8 @@ class Converter:
         """Call `function` with the converted values of `given`, and with `ready` as they are."""
         parameters = signatures.parameters(function)
         arguments = {name: self._argument(parameters, name, value, where) for name, value in given.items()} | ready
+        if function is signatures.stages()["pack"] and isinstance(arguments.get("length"), int):
+            arguments["size"] = arguments.pop("length")  # Unless it names a column, it is that under another name.
         positional = [arguments.pop("self")] if "self" in ready else []
         for name, each in parameters.items():
             if each.kind == each.VAR_POSITIONAL:

@@ -294,7 +294,7 @@ def test_credentials_come_from_the_environment_and_stay_out_of_messages(tmp_path
         assert secret not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize("path", ["stages.pack", "stages.0.pack"])
+@pytest.mark.parametrize("path", ["stages.pack", "stages.0.pack", "stages.pack.length"])
 @pytest.mark.parametrize(
     "stage", [{"pack": {"length": 8, "eos": 2}}, {"pack": 8, "eos": 2}, {"pack": None, "length": 8, "eos": 2}]
 )
