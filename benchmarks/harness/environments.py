@@ -39,6 +39,7 @@ REQUIREMENTS = {
     "zephon": ["zephon==0.2.0"],
     "albumentations": ["albumentations==2.0.8", "webdataset==1.0.2"],
     "turboloader": ["turboloader==2.39.0"],
+    "lhotse": ["lhotse==1.33.0", "webdataset==1.0.2", "orjson"],
 }
 
 
