@@ -110,6 +110,11 @@ class Catalog:
         return np.concatenate([[0], np.cumsum(np.asarray(self.counts))]).astype(np.int64)
 
     @cached_property
+    def sample_bytes(self) -> int:
+        """With counts: the mean size of a stored sample, or 0 if that is not known."""
+        return (self.nbytes or 0) // max(int(self.bounds[-1]), 1)
+
+    @cached_property
     def weights(self) -> NDArray[np.float64]:
         """Without counts: each part's share of the data, by its size where that is known."""
         sizes = np.ones(len(self.names)) if self.sizes is None else np.maximum(np.asarray(self.sizes, float), 1)

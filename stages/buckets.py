@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardline.sources.audio import Audio
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, StaleIndexError, UsageError
 from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_count, check_function
 from shardline.stages.base.buffers import BatchBuffers, Work
@@ -102,7 +102,7 @@ class BatchBy(Sorting):
     drop_short: bool = False
     planned: bool = False
 
-    has_lengths = False
+    has_lengths, planning_option = False, "planned=True"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,8 +153,9 @@ class BatchBy(Sorting):
     def member(self, sample: Any, value: int, form: Any) -> Any:
         key, decode = form
         has_key = isinstance(self.key, str) and isinstance(sample, Mapping) and self.key in sample
-        if has_key and by_value(sample[self.key]) != key:
-            raise DataError(
+        # NumPy and Python hold times in types that do not compare.
+        if has_key and not isinstance(key, np.generic) and by_value(sample[self.key]) != key:
+            raise StaleIndexError(
                 f"its {self.key!r} is {brief(sample[self.key])}, but the table says {brief(key)}. To batch by what an "
                 "earlier stage has made of it, pass planned=False"
             )
@@ -223,7 +224,7 @@ class Bucket(Sorting):
             check_number(f"What pads {name!r}", fill)
         if self.lengths is not None:
             self._check_lengths(self.lengths)
-        elif self.drop_short:
+        elif self.drop_short and self.length is None:
             raise UsageError("drop_short needs lengths=: without fixed lengths, batches differ in size anyway.")
 
     def _check_lengths(self, lengths: Sequence[int]) -> None:
@@ -285,7 +286,9 @@ class Bucket(Sorting):
 
     def keys_in(self, chunks: Iterable[Columns]) -> Keys:
         widest = self.lengths[-1] if self.lengths else (self.max_tokens or 1 << 62) // self.multiple * self.multiple
-        return self.lengths_in(chunks, 0, widest - self.tolerance if widest else -1)
+        return self.lengths_in(
+            chunks, 0, widest - self.tolerance if widest else -1, " beside the tolerance" * bool(self.tolerance)
+        )
 
     def sort_keys(self, values: Numbers) -> Numbers:
         """The widths, negated, so that the widest comes first."""
@@ -298,6 +301,7 @@ class Bucket(Sorting):
     def cut(self, ordered: Numbers, names: Sequence[Any] = (), lanes: int = 1) -> Groups:
         if self.lengths is not None:
             return runs_of_equals(ordered, lambda key: self._rows(-key) * lanes, self.drop_short)
+        ordered = ordered[: len(ordered) // lanes * lanes] if self.drop_short else ordered
         rows = self.max_tokens // -ordered if self.max_tokens else np.full_like(ordered, len(ordered))
         return successive(np.minimum(rows, self.size or len(ordered)) * lanes)
 
@@ -307,7 +311,7 @@ class Bucket(Sorting):
     def member(self, sample: Any, value: int, form: Any) -> Any:
         if abs((length := len(self._arrays(sample)[self.field])) - value) > self.tolerance:
             remedy = "Or convert its unit with a function in length=, and allow for rounding with tolerance="
-            raise DataError(f"{wrong_length(length, value)}. {remedy}")
+            raise StaleIndexError(f"{wrong_length(length, value)}. {remedy}")
         return form, sample
 
     def credited(self, members: Items) -> Items:

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.catalog import Catalog
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import ShardlineError, UsageError, cause_of
+from shardline.sources.hashing import Numbers
 from shardline.stages.base.arguments import brief
 
 Column = str | Callable[[Mapping[str, NDArray[Any]]], Any]
 """A column's name, or a function from the columns to an array."""
 
 _ROWS_AT_ONCE = 1 << 20
+_PROBED = 2048
 
 
 def check_column(what: str, column: Any) -> None:
@@ -40,7 +42,8 @@ class Columns(Mapping[str, NDArray[Any]]):
     def __init__(self, catalog: Catalog, parts: range, kept: NDArray[np.bool_]) -> None:
         self._catalog, self._parts, self._kept = catalog, parts, kept
         self._fetched: dict[str, NDArray[Any]] = {}
-        self.rows = self._shown = int(np.count_nonzero(kept))
+        self._shown: Numbers | None = None  # The rows that a function gets, if not all.
+        self.rows = int(np.count_nonzero(kept))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._catalog.column_names())
@@ -55,8 +58,14 @@ class Columns(Mapping[str, NDArray[Any]]):
         if name not in self._fetched:
             if name not in self:
                 nearest = difflib.get_close_matches(str(name), list(self), 1)
+                hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+                hint = (
+                    " A condition is a function, not text; a config takes it from allow=."
+                    if set(str(name)) & set("<>=")
+                    else hint
+                )
                 raise UsageError(
-                    f"There is no column {name!r}.{f' Did you mean {nearest[0]!r}?' if nearest else ''} The columns "
+                    f"There is no column {name!r}.{hint} The columns "
                     f"are {list(self)[:50]}: those of sl.parquet, and those that .join(columns=) has added."
                 )
             column = self._catalog.column(name, self._parts)
@@ -64,22 +73,23 @@ class Columns(Mapping[str, NDArray[Any]]):
             array = np.full(self.rows, np.nan) if str(column.type) == "null" else _as_array(column)
             array.flags.writeable = False  # The next function gets the same array.
             self._fetched[name] = array
-        return self._fetched[name][: self._shown]
+        return self._fetched[name] if self._shown is None else self._fetched[name][self._shown]
 
     def evaluate(self, column: Column, what: str) -> list[NDArray[Any]]:
         """One value for each row. A function that gives a tuple of arrays, or a matrix, has several."""
         values = self._values(column, what)
-        if callable(column) and self.rows > 1:
-            self._shown = min(self.rows // 2, _ROWS_AT_ONCE // 16)
+        for rows in _probes(values[0]) if callable(column) else ():
+            self._shown = rows
             try:
-                again = self._values(column, what)
+                with np.errstate(all="ignore"):
+                    again, expected = self._values(column, what), [each[rows] for each in values]
             finally:
-                self._shown = self.rows
-            if len(again) != len(values) or not all(_same(a, b[: len(a)]) for a, b in zip(again, values)):
+                self._shown = None
+            if len(again) != len(values) or not all(map(_same, again, expected)):
                 raise UsageError(
                     f"{what} gives a row another value when it has other rows beside it. It gets the table in pieces, "
-                    "so it must use no mean, quantile, position or random number. Work out a threshold first, from "
-                    "pipeline.column(name)."
+                    "so it must use no mean, quantile, other row or random number. Work out a threshold first, from "
+                    "pipeline.column(name), or write the result into the table."
                 )
         return values
 
@@ -91,13 +101,23 @@ class Columns(Mapping[str, NDArray[Any]]):
         return first
 
     def _values(self, column: Column, what: str) -> list[NDArray[Any]]:
-        given = self[column] if isinstance(column, str) else column(self)
+        rows = self.rows if self._shown is None else len(self._shown)
+        try:
+            given = self[column] if isinstance(column, str) else column(self)
+        except (TypeError, ValueError, AttributeError) as error:
+            if isinstance(error, ShardlineError):
+                raise
+            raise UsageError(
+                f"{what} failed on the columns {list(self._fetched)}: {cause_of(error).rstrip('.')}. They are NumPy "
+                "arrays, so use &, |, ~ and np.isin. Text comes as objects, which .astype(str) turns into strings. A "
+                'column that is no number has None where a value is missing: test it as columns["ok"] == True.'
+            ) from error
         arrays = [np.asarray(each) for each in (given if isinstance(given, tuple) else [given])]
         if len(arrays) == 1 and arrays[0].ndim == 2:
             arrays = list(arrays[0].T)
-        if not arrays or any(array.shape != (self._shown,) for array in arrays):
+        if not arrays or any(array.shape != (rows,) for array in arrays):
             raise UsageError(
-                f"{what} got columns of {self._shown:,} rows, and must give an array with a value for each, not "
+                f"{what} got columns of {rows:,} rows, and must give an array with a value for each, not "
                 f"{brief(given)}. Combine conditions with & and |."
             )
         return arrays
@@ -114,7 +134,16 @@ def _as_array(column: Any) -> NDArray[Any]:
     """A number that is missing becomes NaN, and anything else None."""
     decoded = column.cast(column.type.value_type) if hasattr(column.type, "index_type") else column
     array: NDArray[Any] = decoded.to_numpy()
+    if decoded.null_count and "int64" in str(decoded.type) and array.dtype.kind == "f" and (abs(array) >= 2**53).any():
+        return np.array(decoded.to_pylist(), object)  # Floats would take neighbouring ids for equal.
     return array
+
+
+def _probes(values: NDArray[Any]) -> list[Numbers]:
+    """Rows on which a function must give the same again: some that agree and some others, each twice and backwards."""
+    alike = np.arange(len(values)) % 2 == 0 if values.dtype.kind == "O" else values == values[0]
+    chosen = (np.flatnonzero(side)[:_PROBED] for side in (alike, ~alike))
+    return [np.tile(rows, 2)[::-1] for rows in chosen if len(rows)]
 
 
 def _same(one: NDArray[Any], other: NDArray[Any]) -> bool:
@@ -148,7 +177,7 @@ def codes_in(columns: Columns, column: Column, what: str, known: dict[Any, int])
     _, firsts, codes = np.unique(_combined(arrays), return_index=True, return_inverse=True)
     numbers = []
     for row in firsts.tolist():
-        values = [by_value(array[row]) for array in arrays]
+        values = [array[row] if array.dtype.kind in "mM" else by_value(array[row]) for array in arrays]
         if any(value is None or value != value for value in values):
             raise UsageError(f"{what} has no value for {columns.sample(row)}. Leave such samples out with .where().")
         numbers.append(known.setdefault(values[0] if len(values) == 1 else tuple(values), len(known)))

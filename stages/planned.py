@@ -12,9 +12,10 @@ from typing import Any, ClassVar, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import StaleIndexError, UsageError
 from shardline.sources.hashing import Numbers
 from shardline.stages.base.buffers import Work
+from shardline.stages.base.items import describe
 from shardline.stages.base.source import Directive
 from shardline.stages.base.stage import Composite, Part
 from shardline.stages.columns import Column, Columns, numbers_in
@@ -77,6 +78,8 @@ class Plannable(Composite):
     has_lengths: ClassVar[bool] = True
     # If true, every lane gets as many groups. Otherwise a later `batched` sees to equal steps.
     makes_batches: ClassVar[bool] = True
+    # What makes it planned, for messages.
+    planning_option: ClassVar[str] = "length="
 
     @property
     def planned_by(self) -> Column | None:
@@ -100,18 +103,18 @@ class Plannable(Composite):
         return None
 
     def member(self, sample: Any, value: int, form: Any) -> Any:
-        """What goes into the group for a sample, or a `DataError` if the table was wrong about it."""
+        """What goes into the group for a sample, or a `StaleIndexError` if the table is wrong about it."""
         raise NotImplementedError
 
-    def lengths_in(self, chunks: Iterable[Columns], least: int, most: int) -> Keys:
-        """`keys_in`, for lengths that must lie between two bounds."""
+    def lengths_in(self, chunks: Iterable[Columns], least: int, most: int, beside: str) -> Keys:
+        """`keys_in`, for lengths that must lie between two bounds. `beside` says what else takes room."""
         values, most = [], min(most, np.iinfo(np.int32).max)
         for columns in chunks:
             lengths = np.rint(numbers_in(columns, self.planned_by or "", f"The length in {self!r}"))
             if len(bad := np.flatnonzero((lengths < least) | (lengths > most))):
                 raise UsageError(
-                    f"{self!r} has room for lengths from {least:,} to {most:,}, but {columns.sample(bad[0])} has "
-                    f"{lengths[bad[0]]:,.0f}. Make more room, or leave such samples out with .where()."
+                    f"{self!r} has room for lengths from {least:,} to {most:,}{beside}, but {columns.sample(bad[0])} "
+                    f"has {lengths[bad[0]]:,.0f}. Make more room, or leave such samples out with .where()."
                 )
             values.append(lengths.astype(np.int32))
         return Keys(values)
@@ -137,7 +140,14 @@ class Member(Part):
     role, on_members = "check against the table", True
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [self.owner.member(sample, *label[2:]) for sample, label in zip(values, work.labels)]
+        members = []
+        for sample, label in zip(values, work.labels):
+            try:
+                members.append(self.owner.member(sample, *label[2:]))
+            except StaleIndexError as error:
+                # It is never skipped: a table that is wrong about one sample is seldom right about the others.
+                raise StaleIndexError(f"The table is wrong about {describe(label)}: {error}.") from None
+        return members
 
 
 def wrong_length(found: int, planned: int) -> str:

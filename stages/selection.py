@@ -41,14 +41,13 @@ class Selection(Catalog):
 
     Attributes:
         planned: The keys of a later stage's groups, if those are planned.
-        sample_bytes: The mean size of a stored sample.
     """
 
     def __init__(self, whole: Catalog, storage: Storage | None, directives: Sequence[Directive]) -> None:
         subsets = [each for each in directives if isinstance(each, Subset)]
         _check(whole, storage, [each for each in directives if not isinstance(each, Subset)])
         self.names, self.block, self.nbytes, self.urls = whole.names, whole.block, whole.nbytes, whole.urls
-        self.sample_bytes = (whole.nbytes or 0) // max(int(whole.bounds[-1]), 1)
+        self.sample_bytes = whole.sample_bytes
         self._masks = chosen_by_key(whole, subsets) if subsets else None
         self._facts = {} if self._masks is None else {"subset": _hash(self._masks)}
         tests: list[Where | tuple[Join, Joined]] = []
@@ -71,6 +70,11 @@ class Selection(Catalog):
                 self.planned = each.stage.keys_in(self.chunks())
                 choice.append(self.planned.digest())
         self._facts |= {TABLE_CHOICE: digest(choice)} if any(choice) else {}
+
+    @property
+    def check(self) -> str:
+        """A short hash of which samples it has, and of how they are drawn and grouped. Empty if it has simply all."""
+        return digest(self._facts)[:8] if self._facts else ""
 
     def _kept(self, parts: range) -> NDArray[np.bool_]:
         sizes = np.diff(self._whole.bounds[parts.start : parts.stop + 1]).tolist()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.errors import UsageError
+from shardline.sources.hashing import digest
 from shardline.sources.joins import JoinOptions
 from shardline.sources.storage import Urls
 from shardline.stages.base.arguments import brief, check_choice, check_count
@@ -34,6 +35,12 @@ class Join(Narrowing):
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, ("raise", "drop", "keep"))
         check_choice("duplicates", self.duplicates, ("raise", "first", "last"))
+        if isinstance(self.table, Mapping) or hasattr(self.table, "columns"):
+            raise UsageError(f"join reads files, not a {type(self.table).__name__}. Save it as Parquet, and pass that.")
+        if not isinstance(self.stored, (str, os.PathLike, type(None))):
+            raise UsageError(
+                f'stored= names a file for the alignment, such as "scores.align", not {brief(self.stored)}.'
+            )
         object.__setattr__(self, "table", as_urls(self.table))
         if self.columns is not None and not isinstance(self.columns, Mapping):
             listed = isinstance(self.columns, Iterable) and not isinstance(self.columns, str)
@@ -54,6 +61,9 @@ class Join(Narrowing):
         columns = None if self.columns is None else tuple(self.names.items())
         stored = None if self.stored is None else os.fspath(self.stored)
         return JoinOptions(self.table, self.on, columns, self.match, self.duplicates, stored)
+
+    def summary(self) -> list[Any]:
+        return [0, "", digest([self.on, self.match, list(self.names)])[:6]]
 
     def as_it_was(self, summary: list[Any] | None) -> Join:
         """What is read from now on needs the columns, even in the order of a time before the join."""

@@ -23,7 +23,7 @@ WINDOW = 10_000
 _TOP_KEYS = ("version", "mode", "global_batch_size", *MODES)
 _LEAST_WINDOW = 100
 # What the mode "evaluate" leaves out, so that it gives every sample once, in order.
-_TRAINING_STAGES = ("shuffle", "shuffle_shards", "resample_shards", "repeat_samples")
+_TRAINING_STAGES = ("shuffle", "shuffle_shards", "resample_shards", "repeat_samples", "weighted")
 _TRAINING_KEYS = ("shuffle", "resample", "drop_last", "drop_short", "last", "weights", "draws")
 _BATCHERS = ("batched", "batched_by", "bucket")
 _AFTER_BATCHES = ("parallel", "to_device", "end_together")

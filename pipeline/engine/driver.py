@@ -318,7 +318,7 @@ _UNDER_WORKERS = (
 def _accept_another_order(saved: State, ours: State, countable: bool) -> None:
     """For tables that keep, weigh or group other samples. Without the old ones, nobody knows what was delivered."""
     cause = "A table, or a function of it, now keeps, weighs or groups other samples than when the state was saved"
-    remedy = "To lose nothing, keep the old table and function until the epoch ends, and filter in a further .where()"
+    remedy = "To avoid that, keep the old ones until the epoch ends. Without weights, a further .where() loses nothing"
     if not countable and (saved.layout != ours.layout or any(member.carry for member in members_of(saved))):
         raise StateError(f"{cause}, and the world size has changed in this epoch. {remedy}.")
     message = f"{cause}. It goes on from the same step, so in this epoch samples may repeat or go unseen. {remedy}."

@@ -36,6 +36,7 @@ from shardline.stages.base.items import as_list
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import walk
 from shardline.stages.launchers import distributed
+from shardline.stages.planned import is_planned
 
 _POST_SECONDS = 0.5
 # What a forked child has of its parent's passes. Closing or collecting it could wait for a lock for ever.
@@ -357,10 +358,12 @@ def _warn(operator: Operator) -> None:
             ".end_together(), or fix the steps with .with_epoch(n)."
         )
     elif (operator.total or 0) % ranks:
+        remedy = "Batch with drop_last=True or pad=True. With a sample for each rank, any size above 1 will do."
+        if any(is_planned(stage) and stage.makes_batches for stage in reader.plan.stages):
+            remedy = "The planned batches have too few rows to be cut in two. Allow more, or pass drop_short=True."
         reader.runtime.warn_once(
             f"The epoch's {operator.total} items do not divide among {ranks} ranks, so some take one step more, "
-            "which hangs DDP. Batch with drop_last=True or pad=True. "
-            "With a sample for each rank, any size above 1 will do."
+            f"which hangs DDP. {remedy}"
         )
 
 

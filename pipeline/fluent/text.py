@@ -155,7 +155,8 @@ class TextMethods(Chain):
             field: The sequence that is measured, and padded with `pad_id`. Of a sound, its samples.
             pad_fields: Other sequences, each with the value that pads it. One that is as long as `field`
                 gets the same width; any other is padded to its own longest.
-            drop_short: With `lengths`, leave out what does not fill a batch, in every window.
+            drop_short: With `lengths`, leave out what does not fill a batch, in every window. With `length`, also
+                reach equal steps by leaving batches out, and not by cutting some in two.
             collate: As in `batched`, like `defaults`. It gets the padded samples.
             length: The column that has each sample's length, or a function of the columns. The batches are then
                 planned from the table: they are countable, and the stages before run on each batch in the pool.

@@ -49,10 +49,15 @@ class Aligner:
         self._names = [samples.base.names[parts[0]] for parts in samples.files]
         self._table_names = list(map(redact, tables.files.urls))
         self._spool = Spool()
+        self._exact = False
         self._found: list[dict[str, tuple[Any, str]]] = []  # for each part: its columns' types, and their origin
         self.types: dict[str, Any] = {}
         self.missing = [0] * len(samples.counts)
         self.pairs: list[int] | None = None
+
+    @property
+    def _forms(self) -> Sequence[Form]:
+        return [form for form in forms_for(self._tables.on) if not self._exact or form.of_rows == form.of_samples]
 
     def close(self) -> None:
         self._spool.close()
@@ -88,6 +93,11 @@ class Aligner:
             self._align_all()
         else:
             forms = set(_each(partial(self._align_pair, pairs), range(len(pairs)))) - {None}
+            if Form() in forms and any(form and form.of_rows and not form.of_samples for form in forms):
+                # Some files spell the ids as they are, so the near misses in the others are other ids.
+                self._exact = True
+                self._align()
+                return
             if any(self.missing) and self._are_elsewhere([form for form in forms if form is not None]):
                 self._align_all(pairs)
         if sum(self.missing) == sum(self._samples.counts) > 0:
@@ -104,7 +114,7 @@ class Aligner:
         """Match one file of samples with its own table. Return the form of its ids, if any matched."""
         number, ids = pairs[file], self.ids(file)
         rows = self._tables.read(number, self._options.wanted) if number >= 0 else Rows(concatenated([]), {})
-        match = best_match(ids, rows.ids, forms_for(self._tables.on))
+        match = best_match(ids, rows.ids, self._forms)
         self._check(match, ids, np.broadcast_to(file, len(ids)), np.broadcast_to(number, len(rows.ids)))
         self._keep(self._samples.files[file], rows, match, self._table_names[number])
         return match.form if match.rows_each.any() else None
@@ -124,7 +134,7 @@ class Aligner:
             count += len(rows.ids)
             if count >= max(len(ids), _SEARCHED_ROWS) or number == numbers[-1]:  # Each search hashes `ids` anew.
                 theirs, held, count = concatenated(held), [], 0
-                for form in forms or forms_for(self._tables.on):
+                for form in forms or self._forms:
                     if compute.is_in(edited(theirs, form.of_rows), value_set=edited(ids, form.of_samples)).true_count:
                         return True
         return False
@@ -140,7 +150,7 @@ class Aligner:
         tables = np.repeat(np.arange(len(pieces), dtype=np.int32), [len(piece.ids) for piece in pieces])
         rows = stacked(pieces, self._table_names)
         del pieces
-        match = best_match(ids, rows.ids, forms_for(self._tables.on))
+        match = best_match(ids, rows.ids, self._forms)
         if pairs:
             if self._are_local(match, files, tables, pairs):
                 return

@@ -65,7 +65,7 @@ class Inputs:
         return state.hexdigest()[:32]
 
     def _versions(self) -> list[str | None]:
-        """For each file of a Parquet source, what changes when it is replaced."""
+        """For each file of samples, what changes when it is replaced."""
         urls = self._samples.file_urls()
         return [version and f"{size} {version}" for size, version in self._each(self._storage.stat, urls, urls)]
 
@@ -127,16 +127,20 @@ class Inputs:
                 raise _Differs(f"it was made without {samples.base.names[part]}")
         marks = samples.marks()
         if marks is None:
-            marks, versions = [], self._versions()
+            marks, versions, reread = [], self._versions(), list[int]()
 
             def mark(file: int) -> str:
                 number = parts[samples.files[file][0]]
                 if then["versions"] and versions[file] and versions[file] == then["versions"][number]:
                     return str(then["marks"][number])
+                reread.append(file)
                 return f"{digest_of(samples.read(samples.files[file])):x}"
 
             for own, found in zip(samples.files, self._each(mark, range(len(versions)), samples.base.urls)):
                 marks += [found] * len(own)
+            if len(reread) * (samples.base.nbytes or 0) >= _SLOW_HASH_BYTES * len(versions):
+                message = f"The data was copied or touched after it was aligned, so its ids are read again. {REALIGN}"
+                warnings.warn(message, ShardlineWarning, stacklevel=2)
         for part, number in enumerate(parts):
             if (samples.counts[part], marks[part]) != (then["samples"][number], then["marks"][number]):
                 raise _Differs(f"{samples.base.names[part]} has other samples now")

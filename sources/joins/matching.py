@@ -69,15 +69,21 @@ class Match(NamedTuple):
 
 
 def best_match(samples: Any, rows: Any, forms: Sequence[Form]) -> Match:
-    """The match under the form that gives the most samples a row, and makes no two samples' ids alike."""
+    """The match under the form that gives the most samples a row, and makes no two samples' ids alike.
+
+    Where some ids match as they are, the table spells them so, and a near miss is another id: "Node.js" is not "Node".
+    """
     best = _match(samples, rows, forms[0])
-    repeats = len(best.repeats())
+    repeats, is_exact = len(best.repeats()), best.rows_each.any()
     for form in forms[1:]:
         found = np.count_nonzero(best.rows_each)
         if found >= len(samples) - samples.null_count:
             break
         if form.of_samples and _is_padded(samples) == _is_padded(rows):
             continue  # If both sides write leading zeros, "07" and "007" are different ids.
+        # Of numbers that are padded to one width, the greatest have no leading zero, and so match as they are.
+        if is_exact and not (form.of_samples and _has_one_width(samples if _is_padded(samples) else rows)):
+            continue
         theirs, ours = edited(rows, form.of_rows), edited(samples, form.of_samples)
         if theirs is not rows or ours is not samples:
             match = _match(ours, theirs, form)
@@ -89,6 +95,11 @@ def best_match(samples: Any, rows: Any, forms: Sequence[Form]) -> Match:
 def _is_padded(ids: Any) -> bool:
     compute = require("pyarrow.compute", "parquet")
     return any(compute.match_substring_regex(some, _ZEROS[1]).true_count for some in (ids[:100], ids))
+
+
+def _has_one_width(ids: Any) -> bool:
+    compute = require("pyarrow.compute", "parquet")
+    return bool(compute.count_distinct(compute.binary_length(ids)).as_py() == 1)
 
 
 def _match(samples: Any, rows: Any, form: Form) -> Match:

@@ -19,6 +19,7 @@ from shardline.sources.joins.ids import ids_of_column, ids_of_values
 from shardline.sources.joins.options import JoinOptions
 from shardline.sources.joins.pairing import tail
 from shardline.sources.shards.catalog import ShardCatalog
+from shardline.sources.shards.sidecar import CHECKSUMS
 from shardline.sources.storage import Storage, redact
 
 
@@ -111,12 +112,14 @@ class SampleIds:
         if not isinstance(self._root, ShardCatalog):
             return None
         entries = [index.entry for index in self._root.indexes if index is not None]
+        if self.match is not None and not all(entry.flags & CHECKSUMS for entry in entries):
+            return None
         return [f"{entry.mark if self.match is None else entry.tag:x}" for entry in entries]
 
     def file_urls(self) -> list[str]:
-        """The URL of each of `files`, in a Parquet source."""
+        """The URL of each of `files`."""
         urls = {redact(url): url for url in self.base.urls}
-        return [urls[self.base.names[parts[0]]] for parts in self.files]
+        return [urls[redact(self.base.names[parts[0]])] for parts in self.files]
 
 
 def _value_in(sample: Any, match: str, prefixes: list[str]) -> Any:

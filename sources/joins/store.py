@@ -15,8 +15,9 @@ The footer holds no URL. Its entries are:
     columns    for each name: the offsets of its pages, of its directory and of its end; the number of its pages;
                and the directory's CRC-32
     parts      lists with an entry for each part: `names` (the last `depth` names of its path), `samples`, `missing`,
-               `marks` (a fingerprint of its ids), `versions` (of a Parquet source's file) and `tables` (the number
-               of the table file that it is paired with, or -1; the list is null if all were matched at once)
+               `marks` (a fingerprint of its ids), `versions` (of its file, if only reading tells the ids) and
+               `tables` (the number of the table file that it is paired with, or -1; the list is null if all were
+               matched at once)
     tables     for each table file: its name, size, version and the SHA-256 of its content, cut to 16 bytes
     options    `on`, `match`, `duplicates`, and `all`: whether it has every column of the table
 """

@@ -26,8 +26,11 @@ class Narrowing(Directive):
     """A directive that can leave samples out. A pipeline may have several, and gain more in the middle of an epoch."""
 
     def summary(self) -> list[Any]:
-        """For a state: [how many keys it drops by name, a string that tells which]."""
-        return [0, ""]
+        """For a state: [how many keys it drops by name, a string that tells which], and but for a subset, its kind.
+
+        Directives of one kind are told apart by their order.
+        """
+        return [0, "", type(self).__name__]
 
     def as_it_was(self, summary: list[Any] | None) -> Narrowing | None:
         """The directive as it was when it gave this `summary`. None stands for a time before it was added."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, StaleIndexError, UsageError
 from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_choice, check_count
 from shardline.stages.base.buffers import Work
@@ -242,7 +242,9 @@ class PackWhole(Packing, Plannable, WindowStage):
         return self.by
 
     def keys_in(self, chunks: Iterable[Columns]) -> Keys:
-        keys = self.lengths_in(chunks, 0 if self.added else 1, int(self.length) - self.added)
+        keys = self.lengths_in(
+            chunks, 0 if self.added else 1, int(self.length) - self.added, " beside bos and eos" * bool(self.added)
+        )
         keys.values += self.added
         return keys
 
@@ -255,7 +257,7 @@ class PackWhole(Packing, Plannable, WindowStage):
     def member(self, sample: Any, value: int, form: Any) -> Document:
         fields = as_sample(sample, self.field)
         if (length := len(token_ids(fields[name_in(fields, self.field)], self.field))) != value - self.added:
-            raise DataError(f"{wrong_length(length, value - self.added)}. Count neither bos= nor eos=")
+            raise StaleIndexError(f"{wrong_length(length, value - self.added)}. Count neither bos= nor eos=")
         return self.document(fields)
 
 

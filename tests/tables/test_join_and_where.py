@@ -5,6 +5,8 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scored_data import COLUMNS, COUNT, KINDS, everything, joined, leg, numbers_in, row, write_data, write_table
 
@@ -23,6 +25,10 @@ def root(tmp_path_factory):
 
 def good(columns):
     return (columns["score"] > 0.5) & (columns["kind"] != "b")
+
+
+def first_of_each(values):
+    return np.isin(np.arange(len(values)), np.unique(values, return_index=True)[1])
 
 
 GOOD = [n for n in ALL if good(row(n))]
@@ -78,6 +84,13 @@ def test_a_sample_without_a_row_is_an_error_unless_the_user_chooses(root, tmp_pa
     [
         (lambda p: p.where(lambda c: c["score"] > np.median(c["score"])), "no mean, quantile"),
         (lambda p: p.where(lambda c: np.random.rand(len(c["score"])) < 0.5), "random number"),
+        (lambda p: p.where(lambda c: c["score"] > c["score"].mean()), "no mean"),
+        (lambda p: p.where(lambda c: first_of_each(c["tokens"] * c["score"])), "other row"),
+        (lambda p: p.weighted(lambda c: c["score"] / c["score"].max()), "no mean"),
+        (lambda p: p.where(lambda c: c["score"] > 0 and c["tokens"] > 0), r"failed on the columns \['score'\].*use &"),
+        (lambda p: p.where("score > 0.3"), "a function, not text"),
+        (lambda p: p.join(pa.table({"key": []})), "Save it as Parquet"),
+        (lambda p: p.join("t.parquet", stored=True), "names a file"),
         (lambda p: p.where(lambda c: c["score"]), "must give True or False"),
         (lambda p: p.where(lambda c: True), "a value for each"),
         (lambda p: p.where(lambda c: c["scores"] > 0), "Did you mean 'score'"),
@@ -126,6 +139,22 @@ def test_drawn_samples_can_be_bucketed(root, kind):
     assert {len(epoch) for epoch in epochs} == {len(pipeline)}
     assert {len(everything([epoch])) for epoch in epochs} == {COUNT}
     assert len({tuple(everything([epoch])) for epoch in epochs}) == 4
+
+
+def test_large_ids_beside_a_null_stay_exact(tmp_path):
+    pq.write_table(pa.table({"id": [2**60 + 1, 2**60 + 2, None]}), tmp_path / "t.parquet")
+    assert list(sl.parquet(tmp_path / "t.parquet").where(lambda c: c["id"] == 2**60 + 1)) == [{"id": 2**60 + 1}]
+
+
+def test_a_heavy_row_group_is_spread_over_the_epoch(tmp_path):
+    pq.write_table(pa.table({"rare": np.arange(4000) < 100}), tmp_path / "t.parquet", row_group_size=100)
+    pipeline = sl.parquet(tmp_path / "t.parquet").weighted("rare", balance=True).shuffle(1000).batched(32)
+    assert all(0 < batch["rare"].sum() < 32 for batch in pipeline)
+
+
+def test_evaluating_gives_each_sample_once_whatever_the_weights(root):
+    config = {"parquet": str(root / "table.parquet"), "stages": [{"weighted": "score"}]}
+    assert sorted(int(sample["key"]) for sample in sl.from_config(config, mode="evaluate")) == ALL
 
 
 def filtered(root, table, countable=True, more=False, **ranks):
@@ -184,6 +213,77 @@ def test_a_table_can_be_joined_and_filtered_by_in_the_middle_of_an_epoch(root):
     with pytest.warns(sl.ShardlineWarning, match="The rest keeps its place"):
         rest, _ = leg(partial(make, True), 2, state, strict=False)
     assert everything(rest) == [n for n in GOOD if n not in everything(head)] and all(map(good, rest[0]))
+
+
+def above(root, *leasts, countable=True, **ranks):
+    pipeline = joined(root, **ranks)
+    for least in leasts:
+        pipeline = pipeline.where(lambda columns, least=least: columns["score"] >= least)
+    pipeline = pipeline.shuffle(10).decode()
+    return pipeline if countable else pipeline.select(bool)
+
+
+@pytest.mark.filterwarnings("ignore:The data has changed")
+@pytest.mark.parametrize("later", [(0.5,), (0.5, 0.2), (0.4, 0.5)])
+def test_the_filters_that_an_epoch_began_with_must_stay(root, later):
+    head, state = leg(partial(above, root, 0.2), 2, None, 9)
+    middle, state = leg(partial(above, root, 0.2, 0.5), 2, state, 5, strict=False)
+    with pytest.raises(sl.StateError, match="Earlier in this epoch"):
+        leg(partial(above, root, *later), 2, state)
+    rest, _ = leg(partial(above, root, 0.2, 0.5), 3, state)
+    assert everything(middle, rest) == [n for n in ALL if row(n)["score"] >= 0.5 and n not in everything(head)]
+
+
+@pytest.mark.filterwarnings("ignore::shardline.ShardlineWarning")
+@pytest.mark.parametrize("countable", [True, False])
+def test_a_further_join_may_stand_before_the_filters(root, tmp_path, countable):
+    table = write_table(tmp_path / "t.parquet", ALL[::2])
+
+    def make(joins, **ranks):
+        pipeline = joined(root, **ranks)
+        pipeline = pipeline.join(table, columns={"more": "score"}, missing="drop") if joins else pipeline
+        pipeline = pipeline.where(good).shuffle(10).decode()
+        return pipeline if countable else pipeline.select(bool)
+
+    head, state = leg(partial(make, False), 2, None, 4)
+    middle, state = leg(partial(make, False), 3, state, 2)
+    rest, _ = leg(partial(make, True), 2, state, strict=False)
+    assert everything(rest) == [n for n in GOOD if n % 2 == 0 and n not in everything(head, middle)]
+
+
+@pytest.mark.parametrize(("key", "other"), [("Node", "Node.js"), ("AC_DC", "AC/DC"), ("7", "007")])
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_near_miss_among_exact_ids_is_another_id(tmp_path, key, other, paired):
+    for folder, last in (("samples", key), ("rows", other)):
+        (tmp_path / folder).mkdir()
+        files = [["page1", "page22"], ["page333", last][key != "7" :]] if paired else [["page1", "page22", last]]
+        for number, keys in enumerate(files):
+            columns = {"key": keys} | ({"of": keys} if folder == "rows" else {})
+            pq.write_table(pa.table(columns), tmp_path / folder / f"{number}.parquet")
+    samples = list(sl.parquet(tmp_path / "samples").join(tmp_path / "rows", missing="keep"))
+    assert [sample["key"] for sample in samples if sample["of"] != sample["key"]] == [key]
+    assert samples[-1]["of"] is None
+
+
+def test_a_stored_match_notices_other_ids_in_a_shard_of_the_same_shape(tmp_path):
+    def write(ids):
+        with sl.ShardWriter(tmp_path / "data/%d.tar", overwrite=True) as writer:
+            for number, own in enumerate(ids):
+                writer.write({"__key__": str(number), "json": {"uid": own}})
+        return sl.shards(tmp_path / "data").join(tmp_path / "t.parquet", match="json.uid", stored=tmp_path / "a")
+
+    pq.write_table(pa.table({"key": ["a", "b"], "of": ["a", "b"]}), tmp_path / "t.parquet")
+    assert [sample["of"] for sample in write("ab")] == [sample["of"] for sample in write("ab")] == ["a", "b"]
+    with pytest.raises(sl.StaleIndexError, match="other samples now"):
+        len(write("ba"))
+
+
+def test_times_can_be_the_key_of_batches(tmp_path):
+    pq.write_table(pa.table({"day": pa.array([1, 2, 1], pa.timestamp("ms"))}), tmp_path / "t.parquet")
+    assert sorted(map(len, sl.parquet(tmp_path / "t.parquet").batched_by("day", 4, planned=True, collate=list))) == [
+        1,
+        2,
+    ]
 
 
 def test_a_config_joins_and_may_not_run_a_command(root):

@@ -179,21 +179,29 @@ def one_longer(each):
 def test_a_wrong_length_is_an_error(root, tmp_path, stage):
     table = write_table(tmp_path / "wrong.parquet", change=one_longer)
     message = f"key '000003' of .*0.tar: its length is {length(3)}, but the table says {length(3) + 1}"
-    with pytest.raises(sl.DataError, match=message):
-        list(stage(joined(root, table=table)))
-    skipping = stage(joined(root, table=table), on_error="skip")
-    assert everything([skipping]) == [n for n in ALL if n != 3]
-    replacing = stage(joined(root, table=table, on_error="replace"))
-    items = list(replacing)
-    assert len(items) == len(replacing) and set(everything([items])) == set(ALL) - {3}
-    assert len(everything([items])) == COUNT - (stage is packed)
+    for on_error in ("raise", "skip", "replace"):
+        with pytest.raises(sl.StaleIndexError, match=message):
+            list(stage(joined(root, table=table, on_error=on_error)).parallel(2))
+
+
+def test_batches_of_one_row_need_drop_short_for_equal_steps(root):
+    def make(**options):
+        return lambda **ranks: bucket(joined(root, **ranks), None, size=1, **options)
+
+    with pytest.warns(sl.ShardlineWarning, match="hangs DDP.*drop_short=True"):
+        assert everything(leg(make(), 7)[0]) == ALL
+    with pytest.raises(sl.UsageError, match="drop_short=True"):
+        leg(make(same_shape=True), 7)
+    for same_shape in (False, True):
+        ranks, _ = leg(make(drop_short=True, same_shape=same_shape), 7)
+        assert list(map(len, ranks)) == [COUNT // 7] * 7 and len(set(everything(ranks))) == COUNT // 7 * 7
 
 
 def test_tolerance_allows_for_rounding(root, tmp_path):
     source = joined(root, table=write_table(tmp_path / "t.parquet", change=lambda r: r | {"tokens": r["tokens"] // 3}))
     options = {"field": "npy", "length": lambda columns: columns["tokens"] * 3}
     assert everything([source.decode().bucket(128, tolerance=2, **options)]) == ALL
-    with pytest.raises(sl.DataError, match="tolerance="):
+    with pytest.raises(sl.StaleIndexError, match="tolerance="):
         list(source.decode().bucket(128, tolerance=1, **options))
 
 

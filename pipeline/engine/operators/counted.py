@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardline.engine.operators.base import Operator, carry_key, common_seed, history_key
+from shardline.engine.operators.base import Operator, Stream, carry_key, common_seed, history_key
 from shardline.engine.operators.lanes import in_turn
 from shardline.engine.operators.parts import INTERLEAVED, Parts
 from shardline.engine.operators.reader import Reader
@@ -44,6 +44,8 @@ from shardline.stages.ranks import Layout
 
 _PLANNED_AT_ONCE = 16384
 _ANNOUNCED_AHEAD = 96
+SORTED_BYTES = 8 << 20
+"""About how much is read at once where samples are wanted in another order than that in which they lie."""
 _COPY = 1 << 48  # A sample's k-th copy has its number plus k times this, and so a seed of its own.
 _NO_EPOCH = "DataLoader workers that never heard of an epoch cannot hand on its rest. Call set_epoch."
 COPIES_NEED = (
@@ -67,11 +69,14 @@ def counted_lane(parts: Parts) -> Operator:
         order, added = _carried_order(parts)
         lane, total = carried.deal(lambda spans: _kept(parts, order, union([spans, added])))
     piece, seed = span(*reader.piece(lane.size)), reader.loader_seed if parts.shuffled else 0
-    seed = 0 if drawing and not block else seed  # Such draws have used it, and must stay in their order.
     if (block and parts.shuffled) or drawing:
         reader.runtime.reached[node.number] = "anywhere"
     sequences: list[Order]
-    if block or not isinstance(order, Runs):
+    if drawing and not block:  # These draws have used the seed, and must stay in their order.
+        own = lane.select(piece)
+        edges = [own.size * number // INTERLEAVED for number in range(INTERLEAVED + 1)]
+        sequences = [own.select(span(*stretch)) for stretch in pairwise(edges)]
+    elif block or not isinstance(order, Runs):
         sequences = [(Composed(lane, Blocks(lane.size, block or 1, seed)) if seed else lane).select(piece)]
     else:
         lane = _by_part(order, bounds, lane)
@@ -268,7 +273,28 @@ class Positions(Operator):
             yield coming.popleft()
 
     def chunks(self, at: Position) -> Chunks:
-        return self.read(self._requests(at or 0))
+        catalog = self._parts.catalog
+        scattered = catalog.drawing and catalog.block and catalog.nbytes
+        return self._drawn(at or 0) if scattered else self.read(self._requests(at or 0))
+
+    def _drawn(self, start: int) -> Chunks:
+        """Samples from all over the data. Some at a time are read in the order in which they lie, and put back."""
+        size, places = max(SORTED_BYTES // max(self._parts.catalog.sample_bytes, 1024), 1), deque[Numbers]()
+
+        def requests() -> Iterator[Request]:
+            for first in range(start, self._positions.size, size):
+                numbers = self._order.at(self._positions.at(np.arange(first, min(first + size, self._positions.size))))
+                forwards = np.argsort(numbers % self._bounds[-1])
+                places.append(np.argsort(forwards))
+                yield from self.requests_for(numbers[forwards])
+
+        with self.stream(requests()) as stream:
+            while stream.ready():
+                yield Chunk(stream.take(len(places[0])).pick(places.popleft()))
+
+    def stream(self, requests: Iterator[Request]) -> Stream:
+        """`read`, in a form from which any number of samples can be taken."""
+        return _Requested(self, requests).open()
 
     def read(self, requests: Iterator[Request]) -> Chunks:
         """The samples that the requests ask for."""
@@ -312,3 +338,16 @@ class Positions(Operator):
                 last = values, run.keys
         if last:
             yield last
+
+
+class _Requested(Operator):
+    """What some requests give."""
+
+    countable = True
+
+    def __init__(self, owner: Positions, requests: Iterator[Request]) -> None:
+        super().__init__(owner.node, owner.reader)
+        self._owner, self._requests = owner, requests
+
+    def chunks(self, at: Position) -> Chunks:
+        return self._owner.read(self._requests)

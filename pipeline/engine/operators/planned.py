@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardline.engine.operators.base import Operator, Stream, common_seed, history_key
-from shardline.engine.operators.counted import CarriedPositions, Positions, Request, remaining_order, whole_order
+from shardline.engine.operators.base import Operator, common_seed, history_key
+from shardline.engine.operators.counted import (
+    SORTED_BYTES,
+    CarriedPositions,
+    Positions,
+    Request,
+    remaining_order,
+    whole_order,
+)
 from shardline.engine.operators.parts import Parts
 from shardline.engine.ordering.epoch import lane_range
 from shardline.engine.ordering.order import Blocks, Composed, Order, Runs
@@ -29,7 +35,7 @@ from shardline.stages.planned import Keys, PlannedBy
 
 _ATTEMPTS = 16  # Orders rest on it.
 # Samples from these sizes up are worth a read each, so a few groups are read at a time, and not a whole window.
-_LARGE_LOCAL, _LARGE_REMOTE, _BYTES_AT_ONCE = 64 << 10, 512 << 10, 8 << 20
+_LARGE_LOCAL, _LARGE_REMOTE = 64 << 10, 512 << 10
 _PIECES = 16
 
 
@@ -165,15 +171,17 @@ class _Groups(Positions):
             begins = np.diff((np.cumsum(sizes) - sizes) // self._samples_at_once(), prepend=-1)
             for chosen in np.split(places[first:stop], np.flatnonzero(begins)[1:]):
                 members, sizes = window.groups.picked(chosen)
-                positions, where = np.unique(members, return_inverse=True)
-                stint = _Stint(Groups(where, sizes), schedule.windows.values(positions), window.greatest[chosen])
+                scattered = catalog.drawing and catalog.block
+                forwards = np.argsort(schedule.windows.order.at(members) % self._bounds[-1] if scattered else members)
+                positions, groups = members[forwards], Groups(np.argsort(forwards), sizes)
+                stint = _Stint(groups, schedule.windows.values(positions), window.greatest[chosen])
                 yield stint, schedule.windows.order.at(positions)
 
     def _samples_at_once(self) -> int:
         catalog, storage = self._parts.catalog, self._parts.storage
-        each = getattr(catalog, "sample_bytes", 0)
+        each = catalog.sample_bytes
         large = _LARGE_LOCAL if storage and storage.is_local(catalog.urls[0]) else _LARGE_REMOTE
-        return max(_BYTES_AT_ONCE // each, 1) if catalog.block and each >= large else 1 << 62
+        return max(SORTED_BYTES // each, 1) if catalog.block and each >= large else 1 << 62
 
     def chunks(self, at: Position) -> Chunks:
         stints: deque[_Stint] = deque()
@@ -183,8 +191,7 @@ class _Groups(Positions):
                 stints.append(stint)
                 yield from self.requests_for(numbers)
 
-        samples = _Samples(self, requests() if self._parts.catalog.block else _joined(requests()))
-        with Stream(samples, None) as stream:
+        with self.stream(requests() if self._parts.catalog.block else _joined(requests())) as stream:
             coming, due = list[Items](), deque[Items]()
             while True:
                 try:
@@ -220,20 +227,6 @@ class _Groups(Positions):
         reader.runtime.prefetcher.heaps.window = max(reader.runtime.prefetcher.heaps.window, len(groups))
         size = -(-len(items) // _PIECES)
         return deque(items[start : start + size] for start in range(0, len(items), size))
-
-
-class _Samples(Operator):
-    """What some requests give."""
-
-    countable = True
-
-    def __init__(self, owner: Positions, requests: Iterator[Request]) -> None:
-        super().__init__(owner.node, owner.reader)
-        self._owner, self._requests = owner, requests
-
-    def chunks(self, at: Position) -> Chunks:
-        with closing(self._owner.read(self._requests)) as chunks:
-            yield from chunks
 
 
 def _joined(requests: Iterator[Request]) -> Iterator[Request]:

@@ -20,7 +20,7 @@ from shardline.sources.hashing import Numbers
 from shardline.stages.planned import Keys
 
 Edition = list[Any]
-"""[how many files there are, the `summary` of each directive that narrows the data]."""
+"""[how many files there are, the `summary` of each directive that narrows the data, a check of what those chose]."""
 
 _LOOKED_AT_ONCE = 1 << 20
 
@@ -44,6 +44,7 @@ class Grown(Catalog):
         self.names, self.block, self.nbytes = names, catalogs[0].block, catalogs[-1].nbytes
         self.sharing_remedy, self.urls = catalogs[-1].sharing_remedy, catalogs[-1].urls
         if catalogs[0].counts is not None:
+            self.sample_bytes = catalogs[-1].sample_bytes
             self.counts = np.concatenate([np.asarray(c.counts)[first:] for c, first in zip(catalogs, self._firsts)])
 
     def _own(self, part: int) -> tuple[Catalog, int]:

@@ -16,6 +16,7 @@ from shardline.sources.hashing import Numbers, derive, permutation, spread, unif
 # Up to here a permutation is drawn whole, since a Feistel network on a few bits is far from uniform.
 _DRAWN_WHOLE = 1 << 16
 _ROUNDS = 4
+_MOST_SWEEPS = 1 << 16
 
 
 class Order:
@@ -222,19 +223,20 @@ class Draws(Order):
 class SweptDraws(Draws):
     """Draws that go forwards through one part after another, for parts that can be read only from their start.
 
-    The parts' weights are laid end to end in a random order, and each draw falls in its own equal stretch of that.
+    A part that gets more draws than it has samples is swept several times. The sweeps are laid end to end in a random
+    order, each as long as its share of the weight, and each draw falls in its own equal stretch of that.
     """
 
     def __init__(self, size: int, sums: NDArray[np.float64], seed: int, bounds: Numbers) -> None:
         super().__init__(size, sums, seed)
         edges = np.where(bounds > 0, sums[bounds - 1], 0)
-        parts = permutation(len(bounds) - 1, derive(seed, "parts"))
-        parts = parts[edges[parts + 1] > edges[parts]]
-        self._low, self._high = edges[parts], edges[parts + 1]
-        self._starts = np.concatenate([[0], np.cumsum(self._high - self._low)[:-1]])
+        sweeps = np.ceil(np.diff(edges) * size / np.maximum(np.diff(bounds), size / _MOST_SWEEPS)).astype(np.int64)
+        parts = np.repeat(np.arange(len(sweeps)), sweeps)[permutation(int(sweeps.sum()), derive(seed, "sweeps"))]
+        self._low, self._high, self._sweeps = edges[parts], edges[parts + 1], sweeps[parts]
+        self._starts = np.concatenate([[0], np.cumsum((self._high - self._low) / self._sweeps)[:-1]])
 
     def _points(self, positions: Numbers) -> NDArray[np.float64]:
         along = (positions + super()._points(positions)) / self.size
-        part = np.searchsorted(self._starts, along, "right") - 1
-        points: NDArray[np.float64] = self._low[part] + (along - self._starts[part])
-        return np.minimum(points, np.nextafter(self._high[part], 0))
+        sweep = np.searchsorted(self._starts, along, "right") - 1
+        points: NDArray[np.float64] = self._low[sweep] + (along - self._starts[sweep]) * self._sweeps[sweep]
+        return np.minimum(points, np.nextafter(self._high[sweep], 0))

@@ -22,7 +22,7 @@ RESUME = "A resume reads only what was open"
 ALL = (ONCE, LENGTH, EQUAL_STEPS, POSITION, RESHARD, SAME_BATCHES, RESUME)
 
 _AHEAD_OF_TIME = "Store its output with .write_shards(), and train from those shards"
-_FROM_A_TABLE = "Plan it from a table (shardline measure, .join()), or store its output with .write_shards()"
+_FROM_A_TABLE = "Pass {} to plan it from a joined table (shardline measure writes one), or use .write_shards()"
 _SKIPS = "may skip samples", 'Find them with shardline verify. In a decode or a map, "replace" keeps the count'
 _REPLACES = (
     "may put repeats in the places of bad samples",
@@ -172,7 +172,7 @@ def after_node(kind: str, stage: Any, *inputs: Promises) -> Promises:
         case "window" | "pack":
             if kind == "pack" and stage.last == "drop":
                 promises = promises.losing(stage, "leaves the last tokens out", 'Pass last="pad"', ONCE)
-            remedy = _FROM_A_TABLE if isinstance(stage, Plannable) else _AHEAD_OF_TIME
+            remedy = _FROM_A_TABLE.format(stage.planning_option) if isinstance(stage, Plannable) else _AHEAD_OF_TIME
             return promises.uncounted(stage, "makes an unknown number of items", remedy)
         case "episodes":
             why = "deals whole episodes", "Use counts, pad=True and step=1"

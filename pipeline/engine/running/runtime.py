@@ -18,7 +18,7 @@ from shardline.engine.running.executors import Executors
 from shardline.engine.running.prefetch import Prefetcher
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.catalog import Catalog, Known
-from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.errors import ShardlineWarning, StateError, UsageError
 from shardline.sources.storage import Storage
 from shardline.sources.storage.cache.unused import unused_caches
 from shardline.sources.storage.commits import Commits
@@ -73,12 +73,12 @@ class Runtime:
             self._catalogs[number], self.listings = self._listed(number, self.sources[number]), self.listings + 1
             self._editions = {key: catalog for key, catalog in self._editions.items() if key[0] != number}
             subsets = [each.summary() for each in self.sources[number].directives if isinstance(each, Narrowing)]
-            self._present[number] = [len(self._catalogs[number].urls), subsets]
+            self._present[number] = [len(self._catalogs[number].urls), subsets, _check(self._catalogs[number])]
         if not editions or list(editions) == [self._present[number]]:
             return self._catalogs[number]
         if (key := (number, str(editions))) not in self._editions:
             each = [self.catalog(number, [edition]) for edition in editions] if len(editions) > 1 else None
-            self._editions[key] = Grown(each) if each else self._listed(number, self._as_it_was(number, *editions[0]))
+            self._editions[key] = Grown(each) if each else self._as_it_was(number, *editions[0])
         return self._editions[key]
 
     def edition(self, number: int) -> Edition:
@@ -93,11 +93,27 @@ class Runtime:
         catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
         return Selection(catalog, self.storage(number), choosing) if choosing else catalog
 
-    def _as_it_was(self, number: int, files: int, summaries: list[Any]) -> Listed:
-        source, urls, then = self.sources[number], self._catalogs[number].urls, iter(summaries)
-        directives = [d.as_it_was(next(then, None)) if isinstance(d, Narrowing) else d for d in source.directives]
+    def _as_it_was(self, number: int, files: int, summaries: list[Any], check: str) -> Catalog:
+        """An earlier edition, as far as today's directives and tables can give it."""
+        source, urls, then = self.sources[number], self._catalogs[number].urls, list(summaries)
+
+        def earlier(directive: Narrowing) -> Narrowing | None:
+            kind = directive.summary()[2:]
+            at = next((at for at, summary in enumerate(then) if summary[2:] == kind), None)
+            return directive.as_it_was(None if at is None else then.pop(at))
+
+        directives = [earlier(each) if isinstance(each, Narrowing) else each for each in source.directives]
         source = source.directed(tuple(filter(None, directives)))
-        return source.limited_to(urls[:files]) if isinstance(source, Files) and files < len(urls) else source
+        source = source.limited_to(urls[:files]) if isinstance(source, Files) and files < len(urls) else source
+        catalog = self._listed(number, source)
+        if _check(catalog) != check:
+            catalog.close()
+            raise StateError(
+                f"Earlier in this epoch, {source!r} kept other samples than its first subsets, filters and tables keep "
+                "now, so it is not known which were delivered. Keep those as they were until the epoch ends, with "
+                "further ones after them, or start the epoch afresh with set_epoch."
+            )
+        return catalog
 
     def limit_knowledge(self, known: dict[int, Known]) -> None:
         """Plan with no more than `known` from now on."""
@@ -192,3 +208,7 @@ class Runtime:
             catalog.close()
         for storage in self._storages.values():
             storage.close()
+
+
+def _check(catalog: Catalog) -> str:
+    return catalog.check if isinstance(catalog, Selection) else ""
