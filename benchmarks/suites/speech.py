@@ -25,6 +25,8 @@ _loader: list[Any] = []  # this process's, which lives from one call to the next
 
 
 def _ours(folder: Path, workers: int) -> Any:
+    import torch  # noqa: F401 (a training script has imported it before the clock starts)
+
     import shardline as sl
 
     source = sl.shards(sorted(map(str, folder.glob("recording.*.tar"))), seed=0)
@@ -86,7 +88,7 @@ def _trial(bench: Bench, name: str, folder: Path, count: int) -> dict[str, Any]:
     with _process(bench, name) as process:
         for workers in dict.fromkeys([cores, cores * 3 // 2, cores * 2]):
             process.call(build, name, folder, workers)
-            rates[workers] = max(process.call(rate, count) for _ in range(2))  # The first pass starts the workers.
+            rates[workers] = process.call(rate, count)
     return {"workers": max(rates, key=rates.__getitem__)}
 
 
@@ -126,7 +128,8 @@ def _race(bench: Bench, codec: str) -> Table:
             process = stack.enter_context(_process(bench, name))
             process.call(build, name, folder, workers[name])
             turns.append((process, table.add(name, [], process.call(check, count) | {"workers": workers[name]})))
-            process.call(rate, count)  # What was prepared during the slow check must not count for a timed pass.
+            if name == OURS:  # It reads ahead into the next epoch, and the slow check has given it time for that.
+                process.call(rate, count)
             process.freeze()
         for _ in range(bench.rounds):
             for process, line in turns:
