@@ -67,7 +67,8 @@ class Waveform(Decoder):
     def decode(self, data: bytes, seed: int, limits: Limits) -> Audio:
         samples, rate = read(data, limits)
         if self.mono:
-            samples = samples.mean(axis=1, dtype=np.float32)
+            # The sum's rounding depends on how the channels lie in memory.
+            samples = samples[:, 0] if samples.shape[1] == 1 else np.ascontiguousarray(samples).mean(1, np.float32)
         if self.sample_rate not in (None, rate):
             wanted = self.sample_rate or rate
             limits.check("field_bytes", int(samples.nbytes * wanted / rate), "The sound, resampled")

@@ -320,22 +320,28 @@ class Bucket(Sorting):
         return members.crediting(list(map(with_tokens, as_list(members.credits), lengths)))
 
     def batch(self, members: Items, buffers: BatchBuffers | None) -> Any:
+        import torch
+
         widest, samples = members.values[0][0], [dict(as_sample(sample, self.field)) for _, sample in members.values]
         arrays = [self._arrays(sample) for sample in samples]
         lengths = [len(each[self.field]) for each in arrays]
-        masks = np.arange(widest) < np.array(lengths)[:, None]
+        masks, padded = np.zeros((len(samples), widest), bool), dict[str, NDArray[Any]]()
         for sample, mask, length in zip(samples, masks, lengths):
-            if (given := own_mask(sample, length)) is not None:
-                mask[:length] = given
+            mask[:length] = True if (given := own_mask(sample, length)) is None else given
         for name, fill in self._fills.items():
             rows = [each[name] for each in arrays]
             own = list(map(len, rows))
             width = widest if own == lengths else self._rounded(max(own))
-            for sample, row in zip(samples, _padded(name, rows, width, fill, members.labels)):
-                sample[own_name(sample, name)] = row
-        for sample, mask in zip(samples, masks):
-            sample[MASK] = mask
-        return super().batch(members.holding(samples), None)
+            padded[name] = _padded(name, rows, width, fill, members.labels, buffers)
+        padded[MASK] = masks
+        # The default collate would stack the rows again. It gets a number in their place.
+        for name, array in padded.items():
+            for sample, row in zip(samples, array):
+                sample[name if name == MASK else own_name(sample, name)] = row if self.collate else 0
+        batch = super().batch(members.holding(samples), None)
+        for name, array in () if self.collate else padded.items():
+            batch[name if name == MASK else own_name(samples[0], name)] = torch.from_numpy(array)
+        return batch
 
 
 def _time_first(value: Any) -> Any:
@@ -343,7 +349,9 @@ def _time_first(value: Any) -> Any:
     return value.samples.T if isinstance(value, Audio) else value
 
 
-def _padded(name: str, rows: list[NDArray[Any]], width: int, fill: float, labels: Any) -> NDArray[Any]:
+def _padded(
+    name: str, rows: list[NDArray[Any]], width: int, fill: float, labels: Any, buffers: BatchBuffers | None
+) -> NDArray[Any]:
     """The rows as one array. Whole numbers become `int64`, which embeddings and losses ask for."""
     # An empty list has no type of its own: NumPy calls it float64.
     typed = [row for row in rows if len(row)] or [np.array([fill])]
@@ -351,8 +359,10 @@ def _padded(name: str, rows: list[NDArray[Any]], width: int, fill: float, labels
     dtype = np.dtype(np.int64) if dtype.kind in "iu" else dtype
     if dtype.kind != "f" and (not np.isfinite(fill) or dtype.type(fill) != fill):
         raise UsageError(f"The field {name!r} holds {dtype}, so {fill!r} cannot pad it.")
-    padded = np.full((len(rows), width, *typed[0].shape[1:]), fill, dtype)
+    shape = (len(rows), width, *typed[0].shape[1:])
+    padded: NDArray[Any] = (buffers.pool.take if buffers else np.empty)(shape, dtype.type)
     for target, row, label in zip(padded, rows, labels):
+        target[len(row) :] = fill
         if len(row):
             if row.shape[1:] != target.shape[1:]:
                 raise DataError(

@@ -75,7 +75,7 @@ class BatchBuffers:
     """
 
     def __init__(self, pool: BufferPool, count: int, unfinished: bool = False) -> None:
-        self._pool, self._count, self.unfinished = pool, count, unfinished
+        self.pool, self._count, self.unfinished = pool, count, unfinished
         self.stacks: dict[Hashable, Stack] = {}
         self._lock = threading.Lock()
         self.vacant: Sequence[int] = ()
@@ -84,8 +84,8 @@ class BatchBuffers:
         """Where the images with this name and form go."""
         with self._lock:
             if (name, form) not in self.stacks:
-                self.stacks[name, form] = Stack.empty(self._count, form, self.unfinished, self._pool.take)
-                self._pool.expect(len(self.stacks))
+                self.stacks[name, form] = Stack.empty(self._count, form, self.unfinished, self.pool.take)
+                self.pool.expect(len(self.stacks))
             return self.stacks[name, form]
 
     def whole(self, rows: Sequence[Row]) -> Stack | None:
