@@ -147,8 +147,10 @@ def _probes(values: NDArray[Any]) -> list[Numbers]:
 
 
 def _same(one: NDArray[Any], other: NDArray[Any]) -> bool:
-    if one.dtype.kind == other.dtype.kind == "f":  # Vector instructions may round by an element's position.
-        return bool(np.allclose(one, other, rtol=1e-6, atol=0, equal_nan=True))
+    if one.dtype.kind == other.dtype.kind == "f":  # A matrix product may round by a row's position.
+        return bool(
+            np.allclose(one, other, rtol=1e-3, atol=1e-6 * np.nan_to_num(abs(other), posinf=0).max(), equal_nan=True)
+        )
     return np.array_equal(one, other) or repr(one.tolist()) == repr(other.tolist())
 
 

@@ -63,7 +63,12 @@ class Join(Narrowing):
         return JoinOptions(self.table, self.on, columns, self.match, self.duplicates, stored)
 
     def summary(self) -> list[Any]:
-        return [0, "", digest([self.on, self.match, list(self.names)])[:6]]
+        return [0, sorted(digest(name)[:4] for name in self.names), "Join"]
+
+    def gave(self, summary: list[Any]) -> bool:
+        """No two joins add the same field, and one may have gained or lost some."""
+        own = self.summary()[1]
+        return super().gave(summary) and (own == summary[1] or not set(own).isdisjoint(summary[1]))
 
     def as_it_was(self, summary: list[Any] | None) -> Join:
         """What is read from now on needs the columns, even in the order of a time before the join."""

@@ -98,8 +98,12 @@ def _is_padded(ids: Any) -> bool:
 
 
 def _has_one_width(ids: Any) -> bool:
+    """Whether all ids are numbers, and those with a leading zero are as short as any."""
     compute = require("pyarrow.compute", "parquet")
-    return bool(compute.count_distinct(compute.binary_length(ids)).as_py() == 1)
+    if compute.match_substring_regex(ids, "[^0-9]").true_count:
+        return False
+    lengths = compute.binary_length(ids)
+    return bool(compute.max(lengths.filter(compute.match_substring_regex(ids, _ZEROS[1]))) == compute.min(lengths))
 
 
 def _match(samples: Any, rows: Any, form: Form) -> Match:

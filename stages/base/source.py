@@ -26,11 +26,12 @@ class Narrowing(Directive):
     """A directive that can leave samples out. A pipeline may have several, and gain more in the middle of an epoch."""
 
     def summary(self) -> list[Any]:
-        """For a state: [how many keys it drops by name, a string that tells which], and but for a subset, its kind.
-
-        Directives of one kind are told apart by their order.
-        """
+        """For a state: [how many keys it drops by name, what tells it from others], and but for a subset, its kind."""
         return [0, "", type(self).__name__]
+
+    def gave(self, summary: list[Any]) -> bool:
+        """Whether an earlier `summary` may be this directive's. Those for which it may are told apart by order."""
+        return summary[2:] == self.summary()[2:]
 
     def as_it_was(self, summary: list[Any] | None) -> Narrowing | None:
         """The directive as it was when it gave this `summary`. None stands for a time before it was added."""

@@ -265,6 +265,25 @@ def test_a_near_miss_among_exact_ids_is_another_id(tmp_path, key, other, paired)
     assert samples[-1]["of"] is None
 
 
+def test_numbers_match_keys_that_outgrow_their_padding(tmp_path):
+    pq.write_table(pa.table({"key": [f"{n:02d}" for n in range(120)]}), tmp_path / "samples.parquet")
+    pq.write_table(pa.table({"key": range(120), "of": range(120)}), tmp_path / "rows.parquet")
+    assert sl.parquet(tmp_path / "samples.parquet").join(tmp_path / "rows.parquet").column("of").tolist() == ALL[:120]
+
+
+@pytest.mark.filterwarnings("ignore::shardline.ShardlineWarning")
+def test_a_join_may_gain_the_column_that_a_further_filter_needs(root, tmp_path):
+    table = write_table(tmp_path / "t.parquet", ALL[::2])
+
+    def make(columns, **ranks):
+        pipeline = sl.shards(root / "tar", **ranks).join(table, columns=columns, missing="drop").shuffle(9).decode()
+        return pipeline.where(good) if len(columns) > 1 else pipeline
+
+    head, state = leg(partial(make, ["score"]), 2, None, 12)
+    rest, _ = leg(partial(make, ["kind", "score"]), 2, state, strict=False)
+    assert everything(rest) == [n for n in GOOD if n % 2 == 0 and n not in everything(head)]
+
+
 def test_a_stored_match_notices_other_ids_in_a_shard_of_the_same_shape(tmp_path):
     def write(ids):
         with sl.ShardWriter(tmp_path / "data/%d.tar", overwrite=True) as writer:

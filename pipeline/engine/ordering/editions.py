@@ -20,7 +20,7 @@ from shardline.sources.hashing import Numbers
 from shardline.stages.planned import Keys
 
 Edition = list[Any]
-"""[how many files there are, the `summary` of each directive that narrows the data, a check of what those chose]."""
+"""[how many files there are, the `summary` of each directive that narrows the data, and any check of their choice]."""
 
 _LOOKED_AT_ONCE = 1 << 20
 

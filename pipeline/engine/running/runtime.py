@@ -73,7 +73,11 @@ class Runtime:
             self._catalogs[number], self.listings = self._listed(number, self.sources[number]), self.listings + 1
             self._editions = {key: catalog for key, catalog in self._editions.items() if key[0] != number}
             subsets = [each.summary() for each in self.sources[number].directives if isinstance(each, Narrowing)]
-            self._present[number] = [len(self._catalogs[number].urls), subsets, _check(self._catalogs[number])]
+            self._present[number] = [
+                len(self._catalogs[number].urls),
+                subsets,
+                *filter(None, [_check(self._catalogs[number])]),
+            ]
         if not editions or list(editions) == [self._present[number]]:
             return self._catalogs[number]
         if (key := (number, str(editions))) not in self._editions:
@@ -93,13 +97,12 @@ class Runtime:
         catalog = source.catalog(self.storage(number), "nothing" if resampled else self.known.get(number))
         return Selection(catalog, self.storage(number), choosing) if choosing else catalog
 
-    def _as_it_was(self, number: int, files: int, summaries: list[Any], check: str) -> Catalog:
+    def _as_it_was(self, number: int, files: int, summaries: list[Any], check: str = "") -> Catalog:
         """An earlier edition, as far as today's directives and tables can give it."""
         source, urls, then = self.sources[number], self._catalogs[number].urls, list(summaries)
 
         def earlier(directive: Narrowing) -> Narrowing | None:
-            kind = directive.summary()[2:]
-            at = next((at for at, summary in enumerate(then) if summary[2:] == kind), None)
+            at = next((at for at, summary in enumerate(then) if directive.gave(summary)), None)
             return directive.as_it_was(None if at is None else then.pop(at))
 
         directives = [earlier(each) if isinstance(each, Narrowing) else each for each in source.directives]
