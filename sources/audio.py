@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import operator
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,13 @@ from numpy.typing import NDArray
 
 from shardline.sources.codecs.arrays import as_array
 from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
+from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
 from shardline.sources.media.lengths import ogg_pages
+from shardline.sources.media.lossless import read_plain
 from shardline.sources.media.sound import read
 
 __all__ = ["Audio", "waveform"]
@@ -65,7 +70,16 @@ class Waveform(Decoder):
     seconds: float | None
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Audio:
-        samples, rate = read(data, limits)
+        return self._finished(*(read_plain(data, limits) or read(data, limits)), limits)
+
+    def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
+        room = room if self.seconds is None else Room()
+        sounds = (
+            read_plain(data, limits, partial(room.sound, n)) or read(data, limits) for n, data in enumerate(fields)
+        )
+        return [self._finished(*sound, limits) for sound in sounds]
+
+    def _finished(self, samples: NDArray[np.float32], rate: int, limits: Limits) -> Audio:
         if self.mono:
             # The sum's rounding depends on how the channels lie in memory.
             samples = samples[:, 0] if samples.shape[1] == 1 else np.ascontiguousarray(samples).mean(1, np.float32)

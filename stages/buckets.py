@@ -188,8 +188,14 @@ class _DecodeMembers(Part):
 
     role, on_members = "decode", True
 
+    @property
+    def reads_images(self) -> bool:
+        return False
+
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [(None, sample) for sample in values[0][0].apply_all([sample for _, sample in values], work)]
+        decode, samples = values[0][0], [sample for _, sample in values]
+        work = work._replace(buffers=None) if decode.reads_images else work
+        return [(None, sample) for sample in decode.apply_all(samples, work)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -338,7 +344,7 @@ class Bucket(Sorting):
         for name, array in padded.items():
             for sample, row in zip(samples, array):
                 sample[name if name == MASK else own_name(sample, name)] = row if self.collate else 0
-        batch = super().batch(members.holding(samples), None)
+        batch = super().batch(members.holding(samples), buffers)
         for name, array in () if self.collate else padded.items():
             batch[name if name == MASK else own_name(samples[0], name)] = torch.from_numpy(array)
         return batch
@@ -360,7 +366,7 @@ def _padded(
     if dtype.kind != "f" and (not np.isfinite(fill) or dtype.type(fill) != fill):
         raise UsageError(f"The field {name!r} holds {dtype}, so {fill!r} cannot pad it.")
     shape = (len(rows), width, *typed[0].shape[1:])
-    padded: NDArray[Any] = (buffers.pool.take if buffers else np.empty)(shape, dtype.type)
+    padded: NDArray[Any] = buffers.padded(rows, shape, dtype.type) if buffers else np.empty(shape, dtype)
     for target, row, label in zip(padded, rows, labels):
         target[len(row) :] = fill
         if len(row):
@@ -369,5 +375,5 @@ def _padded(
                     f"field {name!r} is {row.shape} for {describe(label)} but {typed[0].shape} for another in its "
                     "batch. Only the first axis is padded, so put the length there"
                 )
-            target[: len(row)] = row
+            target[: len(row)] = row  # NumPy does nothing for a row that is in its place.
     return padded

@@ -135,15 +135,19 @@ class PlannedBy(Directive):
 
 
 class Member(Part):
-    """Checks each member of a planned group against the table. Its label is (shard, key, its value, the form)."""
+    """Checks each member of a planned group against the table."""
 
     role, on_members = "check against the table", True
+
+    @property
+    def reads_images(self) -> bool:
+        return False
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         members = []
         for sample, label in zip(values, work.labels):
             try:
-                members.append(self.owner.member(sample, *label[2:]))
+                members.append(self.owner.member(sample, label.value, label.form))
             except StaleIndexError as error:
                 # It is never skipped: a table that is wrong about one sample is seldom right about the others.
                 raise StaleIndexError(f"The table is wrong about {describe(label)}: {error}.") from None

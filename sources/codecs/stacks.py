@@ -130,6 +130,10 @@ class Room:
         """A stack with room for `count` images, and their first row. `view` tells one decoder's outputs apart."""
         return Stack.empty(count, form), 0
 
+    def sound(self, number: int, length: int) -> NDArray[np.float32]:
+        """Memory for the samples of the chunk's sound with this number."""
+        return np.empty(length, np.float32)
+
     def values(self, stack: Stack, rows: range) -> Sequence[Any]:
         """What the samples get for these rows."""
         return list(map(stack.as_tensor, stack.images[rows.start : rows.stop]))

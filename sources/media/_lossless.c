@@ -1,5 +1,6 @@
-/* Decodes a FLAC stream (RFC 9639) in one call, without the GIL. It takes only streams that are sound in every way:
-   for any other it says no, and libsndfile or FFmpeg then reads the file, or says what is wrong with it. */
+/* Decodes 16-bit samples or a FLAC stream (RFC 9639) in one call, without the GIL.
+   It takes only streams that are sound in every way: for any other it says no, and
+   libsndfile or FFmpeg then reads the file, or says what is wrong with it. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
@@ -185,7 +186,22 @@ static PyObject *py_flac(PyObject *module, PyObject *args) {
     return PyBool_FromLong(is_sound && stream.samples == total);
 }
 
-static PyMethodDef methods[] = {{"flac", py_flac, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyObject *py_pcm(PyObject *module, PyObject *args) {
+    Py_buffer data, out;
+    if (!PyArg_ParseTuple(args, "y*w*", &data, &out)) return NULL;
+    const uint8_t *restrict bytes = data.buf;
+    float *restrict samples = out.buf;
+    Py_ssize_t count = Py_MIN(data.len / 2, out.len / 4);
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) samples[i] = (int16_t)(bytes[2 * i] | bytes[2 * i + 1] << 8) * (1.0f / 32768);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&out);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"flac", py_flac, METH_VARARGS, NULL}, {"pcm", py_pcm, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_lossless", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__lossless(void) {

@@ -15,7 +15,7 @@ from shardline.sources.extras import require
 from shardline.sources.limits import Limits
 from shardline.sources.media.ffmpeg import opened
 from shardline.sources.media.lengths import ogg_understates, parts
-from shardline.sources.media.lossless import Sound, read_plain
+from shardline.sources.media.lossless import Sound
 from shardline.sources.media.mp3 import Mp3, after_id3, starts_with_frames
 
 _UNKNOWN_LENGTH = 1 << 62
@@ -25,8 +25,6 @@ _AC3 = b"\x0b\x77"
 
 def read(data: bytes, limits: Limits) -> Sound:
     """The whole sound. Where its rate changes midway the first holds, and mono is copied to every channel."""
-    if plain := read_plain(data, limits):
-        return plain
     pieces, size = [], 0
     for part in parts(data):
         for piece in _decode(part, limits):

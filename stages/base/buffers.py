@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shardline.sources.codecs.stacks import Form, Room, Row, Stack
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
-from shardline.stages.base.items import Items
+from shardline.stages.base.items import Items, PlannedLabel
 
 _MOST_IDLE = 4
 _WORTH_KEEPING = 1 << 20
@@ -75,8 +75,9 @@ class BatchBuffers:
     """
 
     def __init__(self, pool: BufferPool, count: int, unfinished: bool = False) -> None:
-        self.pool, self._count, self.unfinished = pool, count, unfinished
+        self._pool, self._count, self.unfinished = pool, count, unfinished
         self.stacks: dict[Hashable, Stack] = {}
+        self._sounds: dict[Hashable, NDArray[np.float32]] = {}
         self._lock = threading.Lock()
         self.vacant: Sequence[int] = ()
 
@@ -84,9 +85,24 @@ class BatchBuffers:
         """Where the images with this name and form go."""
         with self._lock:
             if (name, form) not in self.stacks:
-                self.stacks[name, form] = Stack.empty(self._count, form, self.unfinished, self.pool.take)
-                self.pool.expect(len(self.stacks))
+                self.stacks[name, form] = Stack.empty(self._count, form, self.unfinished, self._pool.take)
+                self._pool.expect(len(self.stacks))
             return self.stacks[name, form]
+
+    def sounds(self, name: Hashable, width: int) -> NDArray[np.float32]:
+        """Where the sounds with this name go, each at the start of its row, in a batch that is padded to `width`."""
+        with self._lock:
+            if name not in self._sounds:
+                self._sounds[name] = self._pool.take((self._count, width), np.float32)
+            return self._sounds[name]
+
+    def padded(self, rows: Sequence[NDArray[Any]], shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+        """Memory for rows that are to be padded: that which they were decoded into, if it has the right shape."""
+        for name, array in self._sounds.items():
+            fits = len(array) == shape[0] and array.size == math.prod(shape) and array.dtype == dtype
+            if fits and any(map(np.may_share_memory, rows, array)):
+                return self._sounds.pop(name).reshape(shape)
+        return self._pool.take(shape, dtype)
 
     def whole(self, rows: Sequence[Row]) -> Stack | None:
         """The stack, if these are exactly its images, in order, once the vacant rows are filled."""
@@ -101,8 +117,13 @@ class BatchBuffers:
 
 
 class _RoomInBatch(Room):
-    def __init__(self, buffers: BatchBuffers, name: Hashable, start: int) -> None:
-        self._buffers, self._name, self._start = buffers, name, start
+    def __init__(self, buffers: BatchBuffers, name: Hashable, start: int, width: int) -> None:
+        self._buffers, self._name, self._start, self._width = buffers, name, start, width
+
+    def sound(self, number: int, length: int) -> NDArray[np.float32]:
+        if length > self._width:
+            return super().sound(number, length)
+        return self._buffers.sounds(self._name, self._width)[self._start + number, :length]
 
     def stack(self, count: int, form: Form, view: int) -> tuple[Stack, int]:
         return self._buffers.stack((self._name, view), form), self._start
@@ -129,7 +150,8 @@ class Work(NamedTuple):
         """For `count` images of the field `name`: in their batch, if all the values have one."""
         if self.buffers is None or count != len(self.seeds):
             return Room()
-        return _RoomInBatch(self.buffers, (self.call, name), self.start)
+        form = self.labels[0].form if isinstance(self.labels[0], PlannedLabel) else None
+        return _RoomInBatch(self.buffers, (self.call, name), self.start, form if isinstance(form, int) else 0)
 
 
 class Group(NamedTuple):

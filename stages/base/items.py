@@ -151,6 +151,15 @@ class Padding(NamedTuple):
     of: Any
 
 
+class PlannedLabel(NamedTuple):
+    """The label of a member of a planned group, with its `value` in the table, and its group's width or decoders."""
+
+    shard: str
+    key: Any
+    value: int
+    form: Any
+
+
 def repeat_of(label: Any) -> Padding:
     """The label of a repeat."""
     return (

@@ -5,11 +5,14 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scored_data import COUNT, KINDS, everything, joined, leg, length, numbers_in, row, write_data, write_table
-from shardsets import seeds
+from shardsets import jpeg, seeds
 
 import shardline as sl
+from shardline.sources.audio import encode_audio
 from shardline.stages.grouping import best_fit
 from shardline.testing import check
 
@@ -286,3 +289,32 @@ def test_files_and_filters_can_be_added_in_the_middle_of_an_epoch(root, stage):
     seen = everything(head, middle)
     assert len(set(seen)) == len(seen)
     assert everything(rest) == [n for n in ALL if n not in seen and row(n)["score"] > 0.2]
+
+
+@pytest.mark.parametrize("mono", [True, False])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_sounds_and_images_that_are_decoded_into_their_batch_are_their_own(tmp_path, mono, workers):
+    rng = np.random.default_rng(0)
+    sounds = [rng.integers(-9999, 9999, (1, rng.integers(100, 900))).astype(np.int16) for _ in range(40)]
+    with sl.ShardWriter(tmp_path / "data/%d.tar") as writer:
+        for n, sound in enumerate(sounds):
+            fields = {"wav": encode_audio((sound, 8000), ["wav", "flac"][n % 2]), "flac": (-sound, 8000)}
+            writer.write({"__key__": str(n), "jpg": b"bad" if n == 7 else jpeg(n), **fields})
+    pq.write_table(
+        pa.table({"key": range(40), "frames": [s.shape[1] for s in sounds], "side": [8, 12] * 20}),
+        tmp_path / "t.parquet",
+    )
+    source = sl.shards(tmp_path / "data", on_error="replace").join(tmp_path / "t.parquet").shuffle(9)
+    decoded = source.decode({"wav;flac": sl.audio.waveform(mono=mono), "jpg": sl.image.center_crop(8)})
+    buckets = decoded.bucket(4000, field="wav", pad_id=2, pad_fields={"flac": 3}, length="frames")
+    batches = list(buckets.parallel(workers))
+    assert {key for batch in batches for key in batch["__key__"]} == set(map(str, range(40))) - {"7"}
+    for batch in batches:
+        for key, wav, flac, image in zip(*(batch[name] for name in ("__key__", "wav", "flac", "jpg"))):
+            own, rest = sounds[int(key)][0] / 32768, len(wav) - sounds[int(key)].shape[1]
+            assert wav.ravel().tolist() == [*own, *[2] * rest] and flac.ravel().tolist() == [*-own, *[3] * rest]
+            assert image.equal(sl.image.center_crop(8)(jpeg(int(key))))
+    options = {"planned": True, "decode": lambda side: {"jpg": sl.image.center_crop(side), "wav;flac": None}}
+    for batch in source.batched_by("side", 6, **options).parallel(workers):
+        for key, side, image in zip(batch["__key__"], batch["side"].tolist(), batch["jpg"]):
+            assert image.equal(sl.image.center_crop(side)(jpeg(int(key))))

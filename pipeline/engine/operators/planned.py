@@ -29,13 +29,13 @@ from shardline.engine.running.chunks import Chunk, Chunks, Position
 from shardline.sources.errors import StateError
 from shardline.sources.hashing import Numbers
 from shardline.stages.base.credits import with_tokens
-from shardline.stages.base.items import HOLE, Items, as_list
+from shardline.stages.base.items import HOLE, Items, PlannedLabel, as_list
 from shardline.stages.grouping import Groups
 from shardline.stages.planned import Keys, PlannedBy
 
 _ATTEMPTS = 16  # Orders rest on it.
-# Samples from these sizes up are worth a read each, so a few groups are read at a time, and not a whole window.
-_LARGE_LOCAL, _LARGE_REMOTE = 64 << 10, 512 << 10
+# Samples from this size up are worth a read each, so a few groups are read at a time, and not a whole window.
+_LARGE = 512 << 10
 _PIECES = 16
 
 
@@ -178,10 +178,8 @@ class _Groups(Positions):
                 yield stint, schedule.windows.order.at(positions)
 
     def _samples_at_once(self) -> int:
-        catalog, storage = self._parts.catalog, self._parts.storage
-        each = catalog.sample_bytes
-        large = _LARGE_LOCAL if storage and storage.is_local(catalog.urls[0]) else _LARGE_REMOTE
-        return max(SORTED_BYTES // each, 1) if catalog.block and each >= large else 1 << 62
+        block, each = self._parts.catalog.block, self._parts.catalog.sample_bytes
+        return max(SORTED_BYTES // each, 1) if block and each >= _LARGE else 1 << 62
 
     def chunks(self, at: Position) -> Chunks:
         stints: deque[_Stint] = deque()
@@ -218,7 +216,10 @@ class _Groups(Positions):
         for members, value in zip(stint.groups.each(), greatest):
             group = samples.pick(members)
             if not reader.plan.dry:
-                group.labels = [(*label, values[n], forms[value]) for label, n in zip(group.labels, members.tolist())]
+                group.labels = [
+                    PlannedLabel(shard, key, values[n], forms[value])
+                    for (shard, key), n in zip(group.labels, members.tolist())
+                ]
             groups.append(group)
         items = Items.grouping(groups)
         for number, group in enumerate(groups if closes_up and samples.holes() else ()):

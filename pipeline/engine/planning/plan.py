@@ -17,6 +17,7 @@ from shardline.stages.device import ToDevice
 from shardline.stages.distill.augmenting import Augmenting
 from shardline.stages.mixtures import Mix
 from shardline.stages.parallel import Parallel
+from shardline.stages.planned import is_planned
 from shardline.stages.ranks import Layout
 from shardline.stages.samples import Select
 
@@ -140,7 +141,7 @@ class Node:
     def first_in_batch(self) -> int:
         """From which of the member steps on nothing but the default collate looks at the images."""
         owner = self.steps[0].work.owner if self.steps and isinstance(self.steps[0].work, Collate) else None
-        if type(owner) is not Batch or owner.collate is not None:
+        if not (type(owner) is Batch or is_planned(owner)) or owner.collate is not None:  # type: ignore[union-attr]
             return len(self.member_steps)
         return max((n + 1 for n, step in enumerate(self.member_steps) if step.work.reads_images), default=0)
 
