@@ -288,13 +288,13 @@ class Positions(Operator):
                 places.append(np.argsort(forwards))
                 yield from self.requests_for(numbers[forwards])
 
-        with self.stream(requests()) as stream:
+        with self.stream(self.read(requests())) as stream:
             while stream.ready():
                 yield Chunk(stream.take(len(places[0])).pick(places.popleft()))
 
-    def stream(self, requests: Iterator[Request]) -> Stream:
-        """`read`, in a form from which any number of samples can be taken."""
-        return _Requested(self, requests).open()
+    def stream(self, chunks: Chunks) -> Stream:
+        """The chunks, in a form from which any number of samples can be taken."""
+        return _Given(self, chunks).open()
 
     def read(self, requests: Iterator[Request]) -> Chunks:
         """The samples that the requests ask for."""
@@ -340,14 +340,14 @@ class Positions(Operator):
             yield last
 
 
-class _Requested(Operator):
-    """What some requests give."""
+class _Given(Operator):
+    """Some chunks that are already under way."""
 
     countable = True
 
-    def __init__(self, owner: Positions, requests: Iterator[Request]) -> None:
+    def __init__(self, owner: Operator, chunks: Chunks) -> None:
         super().__init__(owner.node, owner.reader)
-        self._owner, self._requests = owner, requests
+        self._chunks = chunks
 
     def chunks(self, at: Position) -> Chunks:
-        return self._owner.read(self._requests)
+        return self._chunks

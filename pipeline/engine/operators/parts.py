@@ -54,7 +54,6 @@ class Parts:
             reader.carry.revised[carry_key(node, reader, "order")] = [list(self.layout), self.editions[:-1]]
         self.meter, self._item_bytes = runtime.meters[node.number], 0.0
         self.shuffled: bool = node.stage.shuffles(node.placement.shuffled)
-        self.samples_per_item = 1.0
         self._seed(reader)
 
     def _seed(self, reader: Reader) -> None:
@@ -69,8 +68,8 @@ class Parts:
         return other
 
     def item_bytes(self) -> float:
-        """The memory that a recent item took: a sample, or a planned group."""
-        return self._item_bytes * self.samples_per_item
+        """The memory that a recent sample took."""
+        return self._item_bytes
 
     def ahead(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -129,7 +129,7 @@ def planned_lane(parts: Parts, planned: PlannedBy) -> Operator:
     )
     if parts.catalog.block and parts.shuffled:
         reader.runtime.reached[node.number] = "anywhere"
-    operator = _Groups(parts, planned, cycle, reordered.select(span(*reader.piece(lane.size))), carried)
+    operator = PlannedGroups(parts, planned, cycle, reordered.select(span(*reader.piece(lane.size))), carried)
     operator.total = total
     return operator
 
@@ -142,8 +142,14 @@ class _Stint(NamedTuple):
     greatest: Numbers
 
 
-class _Groups(Positions):
-    """An item is the `Items` of a group's members. The next stint is read as fast as this one is given."""
+class PlannedGroups(Positions):
+    """An item is the `Items` of a group's members. The next stint is read as fast as this one is given.
+
+    Attributes:
+        fetch: Gives what `samples` gives, read ahead.
+    """
+
+    fetch: Callable[[Position], Chunks] | None = None
 
     def __init__(
         self, parts: Parts, planned: PlannedBy, cycle: _Cycle, positions: Order, carried: CarriedPositions
@@ -181,29 +187,33 @@ class _Groups(Positions):
         block, each = self._parts.catalog.block, self._parts.catalog.sample_bytes
         return max(SORTED_BYTES // each, 1) if block and each >= _LARGE else 1 << 62
 
+    def samples(self, at: Position) -> Chunks:
+        """The members of the groups from `at` on, stint by stint."""
+        requests = (request for _, numbers in self._stints(at or 0) for request in self.requests_for(numbers))
+        return self.read(requests if self._parts.catalog.block else _joined(requests))
+
     def chunks(self, at: Position) -> Chunks:
-        stints: deque[_Stint] = deque()
-
-        def requests() -> Iterator[Request]:
-            for stint, numbers in self._stints(at or 0):
-                stints.append(stint)
-                yield from self.requests_for(numbers)
-
-        with self.stream(requests() if self._parts.catalog.block else _joined(requests())) as stream:
-            coming, due = list[Items](), deque[Items]()
-            while True:
+        prefetcher, due = self.reader.runtime.prefetcher, deque[Items]()
+        with self.stream((self.fetch or self.samples)(at)) as stream:
+            for stint, _ in self._stints(at or 0):
+                coming, missing = list[Items](), len(stint.values)
+                prefetcher.heaps.window = max(prefetcher.heaps.window, missing)
                 try:
-                    # Asking for a sample makes sure that its stint has been planned.
-                    missing = len(stints[0].values) - sum(map(len, coming)) if coming or stream.ready() else 0
-                    coming += [stream.take(-(-missing // max(len(due), 1)))] if missing else []
+                    while due:
+                        yield Chunk(due.popleft())
+                        coming.append(stream.take(missing // (len(due) + 1)))
+                        missing -= len(coming[-1])
+                    coming.append(stream.take(missing))
                 except Exception:
                     yield from map(Chunk, due)  # They come before the sample that failed.
                     raise
-                if not due:
-                    if not coming:
-                        return
-                    coming, due = [], self._formed(stints.popleft(), Items.join(coming))
+                due = self._formed(stint, Items.join([piece for piece in coming if piece]))
+                del coming
+            stream.ready()  # Its end starts the reading of the next epoch, which grows as this stint is given.
+            while due:
+                count = sum(len(group) for group in due[0].values if group is not HOLE)
                 yield Chunk(due.popleft())
+                prefetcher.lend(self.reader.lane, count)
 
     def _formed(self, stint: _Stint, samples: Items) -> deque[Items]:
         """The stint's groups, in a few pieces."""
@@ -224,8 +234,6 @@ class _Groups(Positions):
         items = Items.grouping(groups)
         for number, group in enumerate(groups if closes_up and samples.holes() else ()):
             items.values[number] = group.pick(group.present()) or HOLE
-        self._parts.samples_per_item = len(samples) / len(groups)
-        reader.runtime.prefetcher.heaps.window = max(reader.runtime.prefetcher.heaps.window, len(groups))
         size = -(-len(items) // _PIECES)
         return deque(items[start : start + size] for start in range(0, len(items), size))
 

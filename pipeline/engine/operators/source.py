@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Hashable
+from contextlib import closing
 from functools import partial
 
 from shardline.engine.operators.base import Operator, carry_key
 from shardline.engine.operators.counted import COPIES_NEED, counted_lane
 from shardline.engine.operators.parts import Parts
-from shardline.engine.operators.planned import planned_lane
+from shardline.engine.operators.planned import PlannedGroups, planned_lane
 from shardline.engine.operators.reader import Reader
 from shardline.engine.operators.scanned import resampled_lane, scanned_lane, untouched_portions
 from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.epoch import lane_range
 from shardline.engine.planning.plan import Node
 from shardline.engine.planning.promises import POSITION, RESHARD
-from shardline.engine.running.chunks import Chunks, Position
+from shardline.engine.running.chunks import Chunk, Chunks, Position
 from shardline.engine.running.prefetch import ReadAhead
 from shardline.sources.errors import UsageError
 from shardline.stages.base.source import RepeatSamples, ResampleShards
@@ -58,17 +60,24 @@ class Read(Operator):
 
     def _start(self, reader: Reader) -> ReadAhead:
         parts = Parts(self.node, reader)
-        return reader.runtime.prefetcher.start(_lane(parts).open().rest(), parts.item_bytes)
+        return reader.runtime.prefetcher.start(_samples(_lane(parts), None), parts.item_bytes)
 
     def chunks(self, at: Position) -> Chunks:
         direct = self._parts.storage is None or self.reader.plan.dry
-        yield from super().chunks(at) if direct else self._read_ahead(at)
+        if isinstance(self.upstream, PlannedGroups) and not direct:  # Its samples are read ahead, and then grouped.
+            lane = copy.copy(self.upstream)
+            lane.fetch = self._read_ahead
+            given = lane.open(at).rest()
+        else:
+            given = super().chunks(at) if direct else self._read_ahead(at)
+        with closing(given):
+            yield from map(Chunk.without_holes, given) if self._has_holes else given
         self.reader.runtime.reached.setdefault(self.node.number, "end")
 
     def _read_ahead(self, at: Position) -> Chunks:
         reader, parts, prefetcher = self.reader, self._parts, self.reader.runtime.prefetcher
         ahead = None if at else prefetcher.claim(self._key(reader))
-        ahead = ahead or prefetcher.start(super().chunks(at), parts.item_bytes)
+        ahead = ahead or prefetcher.start(_samples(self.upstream, at), parts.item_bytes)
         # What may never be delivered must not be counted as skipped, or be taken from a pipe. A worker's span of the
         # next cycle is not known yet.
         foreseeable = self.node.placement.on_error == "raise" and parts.catalog.resumable and not reader.span
@@ -83,12 +92,14 @@ class Read(Operator):
                     prefetcher.park(self._key(coming), coming.epoch, coming.lane, partial(self._start, coming))
                 if chunk is None:
                     return
-                if self._has_holes:
-                    chunk = chunk.without_holes()
                 yield chunk
                 del chunk
         finally:
             ahead.close()
+
+
+def _samples(lane: Operator, at: Position) -> Chunks:
+    return lane.samples(at) if isinstance(lane, PlannedGroups) else lane.open(at).rest()
 
 
 def _lane(parts: Parts) -> Operator:

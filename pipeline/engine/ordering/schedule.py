@@ -129,7 +129,7 @@ class Schedule(Order):
         room = windows.spare if more > 0 else windows.steps
         self._more = np.sign(more) * taken_in_turn(room.tolist(), np.array(abs(more))) if more else 0 * room
         self._bounds = np.concatenate([[0], np.cumsum(windows.steps + self._more)])
-        self.window = lru_cache(2)(self._window)
+        self.window = lru_cache(4)(self._window)
 
     def locate(self, groups: Numbers) -> tuple[Numbers, Numbers]:
         """Each group's window, and its number there."""
