@@ -27,12 +27,8 @@ from shardline.sources.storage import redact
 T = TypeVar("T")
 
 _AT_ONCE = 8  # files in memory together
+_WORTH_A_THREAD = 2000  # samples in a file
 _SEARCHED_ROWS = 1 << 20
-
-
-def _each(function: Callable[[int], T], numbers: Sequence[int]) -> Iterator[T]:
-    for start in range(0, len(numbers), _AT_ONCE):
-        yield from concurrently(function, numbers[start : start + _AT_ONCE])
 
 
 class Aligner:
@@ -50,6 +46,10 @@ class Aligner:
         self._table_names = list(map(redact, tables.files.urls))
         self._spool = Spool()
         self._exact = False
+        # On small local files, threads would only wait for each other.
+        is_local = not any("://" in url for url in (*samples.base.urls, *tables.files.urls))
+        is_small = samples.match is None and max(samples.counts, default=0) < _WORTH_A_THREAD
+        self._map: Callable[..., Iterator[Any]] = map if is_local and is_small else concurrently
         self._found: list[dict[str, tuple[Any, str]]] = []  # for each part: its columns' types, and their origin
         self.types: dict[str, Any] = {}
         self.missing = [0] * len(samples.counts)
@@ -58,6 +58,10 @@ class Aligner:
     @property
     def _forms(self) -> Sequence[Form]:
         return [form for form in forms_for(self._tables.on) if not self._exact or form.of_rows == form.of_samples]
+
+    def _each(self, function: Callable[[int], T], numbers: Sequence[int]) -> Iterator[T]:
+        for start in range(0, len(numbers), _AT_ONCE):
+            yield from self._map(function, numbers[start : start + _AT_ONCE])
 
     def close(self) -> None:
         self._spool.close()
@@ -92,7 +96,7 @@ class Aligner:
         if max(pairs) < 0:
             self._align_all()
         else:
-            forms = set(_each(partial(self._align_pair, pairs), range(len(pairs)))) - {None}
+            forms = set(self._each(partial(self._align_pair, pairs), range(len(pairs)))) - {None}
             if Form() in forms and any(form and form.of_rows and not form.of_samples for form in forms):
                 # Some files spell the ids as they are, so the near misses in the others are other ids.
                 self._exact = True
@@ -129,7 +133,7 @@ class Aligner:
                 lacking.append(self.ids(file).filter(compute.invert(present)).drop_null())
         ids, held, count = concatenated(lacking), [], 0
         numbers = range(len(self._table_names) if len(ids) else 0)
-        for number, rows in zip(numbers, _each(lambda number: self._tables.read(number, []), numbers)):
+        for number, rows in zip(numbers, self._each(lambda number: self._tables.read(number, []), numbers)):
             held.append(rows.ids)
             count += len(rows.ids)
             if count >= max(len(ids), _SEARCHED_ROWS) or number == numbers[-1]:  # Each search hashes `ids` anew.
@@ -141,12 +145,12 @@ class Aligner:
 
     def _align_all(self, pairs: list[int] | None = None) -> None:
         """Match all samples with all rows, unless there are `pairs` and an id means something else in each."""
-        each_ids = list(_each(self.ids, range(len(self._names))))
+        each_ids = list(self._each(self.ids, range(len(self._names))))
         files = np.repeat(np.arange(len(each_ids), dtype=np.int32), list(map(len, each_ids)))
         ids, wanted = concatenated(each_ids), self._options.wanted
         del each_ids
         numbers = range(len(self._table_names))
-        pieces = list(_each(lambda number: self._tables.read(number, [] if pairs else wanted), numbers))
+        pieces = list(self._each(lambda number: self._tables.read(number, [] if pairs else wanted), numbers))
         tables = np.repeat(np.arange(len(pieces), dtype=np.int32), [len(piece.ids) for piece in pieces])
         rows = stacked(pieces, self._table_names)
         del pieces
@@ -154,7 +158,9 @@ class Aligner:
         if pairs:
             if self._are_local(match, files, tables, pairs):
                 return
-            rows = stacked(list(_each(lambda number: self._tables.read(number, wanted), numbers)), self._table_names)
+            rows = stacked(
+                list(self._each(lambda number: self._tables.read(number, wanted), numbers)), self._table_names
+            )
         self._check(match, ids, files, tables)
         self.pairs = None
         self._keep(range(len(self.missing)), rows, match, self._tables.files.name)
