@@ -136,13 +136,17 @@ class Joined(Catalog):
         return max(1, _RUN_BYTES * int(self._firsts[-1]) // max(nbytes, 1))
 
     def _with_columns(self, reading: Reading, samples: Numbers, part: int) -> Iterator[Run]:
+        wanted, done, values_of = samples.tolist(), 0, self._alignment.values
         for whole in reading:
             for start in range(0, len(whole.values), self._most_rows):
                 run = _piece(whole, start, start + self._most_rows)
-                own, samples = samples[: len(run.values)], samples[len(run.values) :]
-                columns = [self._alignment.values(column, own) for column in self.fields.values()]
-                self._add(run, [values for values, _ in columns], part)
-                yield run._replace(nbytes=run.nbytes + sum(nbytes for _, nbytes in columns))
+                own, columns, nbytes = wanted[done : (done := done + len(run.values))], [], run.nbytes
+                for column in self.fields.values():
+                    values, size = values_of(column, own)
+                    columns.append(values)
+                    nbytes += size
+                self._add(run, columns, part)
+                yield Run(run.values, run.keys, nbytes, (), run.damaged)
 
     def _with_fields(self, reading: Reading, request: FieldRequest, part: int) -> Iterator[Run]:
         for whole in reading:

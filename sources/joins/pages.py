@@ -7,9 +7,9 @@ import tempfile
 import threading
 import weakref
 import zlib
+from bisect import bisect_right
 from collections import OrderedDict
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -160,19 +160,23 @@ class Alignment:
         """Whether `values` would not wait for the network."""
         return self.file.is_local or (column in self._directories and not self.lacking(column, samples))
 
-    def values(self, column: str, samples: Numbers) -> tuple[list[Any], int]:
-        """A new Python value for each of `samples`, which may come in any order, and about their size in bytes."""
-        if not self.file.is_local and len(lacking := self.lacking(column, samples)) > 1:
+    def values(self, column: str, samples: list[int]) -> tuple[list[Any], int]:
+        """A new Python value for each of `samples`, which may come in any order, and about their size in bytes.
+
+        It runs for every few samples, so the usual case, neighbours on one page, takes few calls.
+        """
+        if not self.file.is_local and len(lacking := self.lacking(column, np.array(samples))) > 1:
             list(concurrently(lambda number: self.page(column, number), lacking[:_MOST_AHEAD]))
-        directory, numbers = self.directory(column), self._pages_of(column, samples).tolist()
-        wanted, values, nbytes, at = samples.tolist(), [], 0, 0
-        for number, run in groupby(numbers):
-            page, first, count = self.page(column, number), int(directory.firsts[number]), len(list(run))
-            own = wanted[at : at + count]
-            if own == list(range(own[0], own[0] + count)):
-                chosen = page.slice(own[0] - first, count)
-            else:
-                chosen = page.take(samples[at : at + count] - first)
+        directory, values, nbytes, at = self.directory(column), [], 0, 0
+        firsts, offsets = directory.firsts.data, directory.offsets.data
+        while at < len(samples):
+            number, stop = bisect_right(firsts, samples[at]) - 1, at + 1
+            first, beyond = firsts[number], firsts[number + 1]
+            while stop < len(samples) and first <= samples[stop] < beyond:
+                stop += 1
+            page, own, count = self.page(column, number), samples[at:stop], stop - at
+            are_neighbours = own == [*range(own[0], own[0] + count)]
+            chosen = page.slice(own[0] - first, count) if are_neighbours else page.take(np.array(own) - first)
             try:
                 values += chosen.to_pylist()
             except (ValueError, OverflowError) as error:
@@ -180,7 +184,7 @@ class Alignment:
                     f"The joined column {column!r} holds a value that Python cannot: {error} "
                     "Give it another type, or leave it out with columns=."
                 ) from None
-            nbytes += count * int(directory.offsets[number + 1] - directory.offsets[number]) // len(page)
+            nbytes += count * (offsets[number + 1] - offsets[number]) // (beyond - first)
             at += count
         return values, nbytes
 

@@ -30,7 +30,9 @@ class OtherShards:
 
     def locate(self, samples: Numbers) -> Iterator[tuple[int, Numbers, Numbers]]:
         """For each part that holds some of `samples`: it, its rows, and their places in `samples`."""
-        places = np.array([-1 if each is None else each for each in self.alignment.values(PLACE, samples)[0]], np.int64)
+        places = np.array(
+            [-1 if each is None else each for each in self.alignment.values(PLACE, samples.tolist())[0]], np.int64
+        )
         files = places >> ROW_BITS
         for file in np.unique(files[files >= 0]).tolist():
             own = np.flatnonzero(files == file)
