@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardline.sources.audio import Audio
 from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.stacks import Row
 from shardline.sources.errors import DataError, StaleIndexError, UsageError
 from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_count, check_function
@@ -351,7 +352,9 @@ class Bucket(Sorting):
 
 
 def _time_first(value: Any) -> Any:
-    """Of a sound, its samples, as (time,) or (time, channels)."""
+    """Of a sound, its samples, as (time,) or (time, channels). Of an image in its batch, its pixels."""
+    if isinstance(value, Row):
+        return value.numpy()
     return value.samples.T if isinstance(value, Audio) else value
 
 

@@ -162,6 +162,9 @@ static int take_frame(Bits *bits, Stream *stream, int32_t *scratch, float *out, 
         int64_t left = assignment == 8 ? first : assignment == 9 ? first + second : (2 * first + (second & 1) + second) >> 1;
         scratch[i] = (int32_t)left, scratch[count + i] = (int32_t)(assignment == 9 ? second : left - second);
     }
+    uint32_t beyond = 0; /* A faulty encoder gives a sound checksum too, and samples that are too large. */
+    for (int i = 0; i < channels * count; i++) beyond |= ((uint32_t)scratch[i] + (1u << (stream->width - 1))) >> stream->width;
+    if (beyond) return 0;
     float scale = 1.0f / (float)(1 << (stream->width - 1));
     for (int channel = 0; channel < channels; channel++)
         for (int i = 0; i < count; i++) out[channel * total + stream->samples + i] = (float)scratch[channel * count + i] * scale;

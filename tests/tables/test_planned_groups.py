@@ -314,6 +314,12 @@ def test_sounds_and_images_that_are_decoded_into_their_batch_are_their_own(tmp_p
             own, rest = sounds[int(key)][0] / 32768, len(wav) - sounds[int(key)].shape[1]
             assert wav.ravel().tolist() == [*own, *[2] * rest] and flac.ravel().tolist() == [*-own, *[3] * rest]
             assert image.equal(sl.image.center_crop(8)(jpeg(int(key))))
+    images = (
+        decoded.map_dict(wav=len, flac=len).decode().bucket(size=4, field="jpg", length=lambda c: c["side"] * 0 + 3)
+    )
+    plain = source.decode({"jpg": sl.image.center_crop(8), "wav;flac": None})
+    for one, other in zip(images, plain.bucket(size=4, field="jpg", length=lambda c: c["side"] * 0 + 3), strict=True):
+        assert one["jpg"].equal(other["jpg"])
     options = {"planned": True, "decode": lambda side: {"jpg": sl.image.center_crop(side), "wav;flac": None}}
     for batch in source.batched_by("side", 6, **options).parallel(workers):
         for key, side, image in zip(batch["__key__"], batch["side"].tolist(), batch["jpg"]):
