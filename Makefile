@@ -17,6 +17,7 @@ LINKED := $(VENV)/.linked-$(firstword $(shell echo $(FILES) | cksum))
 # The tests hold today's engine to the batches and states of this commit.
 RELEASE := b23dcc2
 RELEASED := .tools/released-$(RELEASE)
+MAKERS := $(patsubst requirements/%.txt,.tools/%,$(wildcard requirements/makers-*.txt))
 
 .PHONY: help demo test test-s3 test-trainers test-slow test-cuda check format bench reference clean
 
@@ -36,7 +37,7 @@ test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.test $(RELEASED) .tools/img2dataset/.installed  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
+test-slow: $(VENV)/.test $(RELEASED) .tools/img2dataset/.installed $(MAKERS)  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
 	@command -v chromium >/dev/null || { $(APT) chromium; }
 	@test "$$(uname -m)" != x86_64 || { command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null || \
 		{ $(APT) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; }
@@ -86,6 +87,11 @@ $(VENV)/.trainers: requirements/trainers.txt | $(VENV)/.test
 
 $(VENV)/.bench: benchmarks/requirements.txt | $(VENV)/.test
 	$(PIP) -r $<
+	@touch $@
+
+# The packages that write each format's files for the tests. Each list is whole, and is kept out of $(VENV).
+.tools/makers-%: requirements/makers-%.txt | $(VENV)/.test
+	rm -rf $@ && $(PIP) --no-deps --target $@ -r $<
 	@touch $@
 
 $(RELEASED): | $(VENV)/.test

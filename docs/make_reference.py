@@ -7,7 +7,7 @@ from pathlib import Path
 
 import shardline as sl
 
-MODULES = ["image", "audio", "video", "distill", "tools", "testing", "trainers"]
+MODULES = ["image", "audio", "video", "distill", "formats", "tools", "testing", "trainers"]
 
 
 def signature(value):

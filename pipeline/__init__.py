@@ -9,17 +9,19 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-# Each name, and where it lives: "module", or "module:attribute".
+# Each name, and where it lives: "module", or "module:attribute". A class in `_FORMATS` stands for its source.
+_FORMATS = "sources.formats."
 _HOMES = {
     "Pipeline": "pipeline:Pipeline",
     "PipelineStage": "stages:PipelineStage",
     "stages": "stages",
     "shards": "builders.shards:shards",
     "mock": "builders.shards:mock",
-    "lines": "builders.files:lines",
-    "jsonl": "builders.files:jsonl",
-    "parquet": "builders.files:parquet",
-    "records": "builders.files:records",
+    "lines": "sources.formats.lines:Lines",
+    "jsonl": "sources.formats.lines:JsonLines",
+    "parquet": "sources.formats.tables:Parquet",
+    "records": "sources.formats.records:Records",
+    "formats": "formats",
     "dataset": "builders.memory:dataset",
     "tensors": "builders.memory:tensors",
     "generate": "builders.generated:generate",
@@ -63,6 +65,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+    if _HOMES[name].startswith(_FORMATS):
+        return importlib.import_module(f"{__name__}.formats").builder(name)
     module, _, attribute = _HOMES[name].partition(":")
     value = importlib.import_module(f"{__name__}.{module}")
     globals()[name] = getattr(value, attribute) if attribute else value

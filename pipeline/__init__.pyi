@@ -1,7 +1,6 @@
-from shardline.builders.files import jsonl as jsonl
-from shardline.builders.files import lines as lines
-from shardline.builders.files import parquet as parquet
-from shardline.builders.files import records as records
+from collections.abc import Callable
+
+from shardline import formats as formats
 from shardline.builders.generated import generate as generate
 from shardline.builders.generated import iterable as iterable
 from shardline.builders.generated import reader as reader
@@ -47,6 +46,12 @@ from . import trainers as trainers
 
 __version__: str
 _HOMES: dict[str, str]
+_FORMATS: str
+
+lines: Callable[..., Pipeline]
+jsonl: Callable[..., Pipeline]
+parquet: Callable[..., Pipeline]
+records: Callable[..., Pipeline]
 __all__ = [
     "Cache",
     "DataError",

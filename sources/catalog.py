@@ -14,6 +14,9 @@ from shardline.sources.hashing import Numbers
 
 Known = Literal["nothing", "counts", "offsets"]
 
+# Reading through a gap of up to so many bytes costs less than another request.
+LOCAL_GAP, REMOTE_GAP = 32 << 10, 96 << 10
+
 TABLE_VALUES, TABLE_CHOICE = "table values", "table choice"
 """Two facts of `describe`: what joined tables give the samples, and what tables make of the order."""
 
@@ -87,6 +90,7 @@ class Catalog:
         resumable: False if the data cannot be read a second time.
         sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
         drawing: If samples are drawn by weight, how.
+        scatters: Whether samples are shuffled one by one, and are so small that many should be asked for at once.
     """
 
     names: Sequence[str]
@@ -98,6 +102,7 @@ class Catalog:
     resumable: bool = True
     sharing_remedy: str = "index the shards (shardline index URLS)"
     drawing: Drawing | None = None
+    scatters: bool = False
 
     @property
     def known(self) -> Known:
@@ -161,6 +166,16 @@ class Catalog:
     def column(self, name: str, parts: range) -> Any:
         """One of `column_names` for all samples of some successive parts, as a pyarrow `ChunkedArray`."""
         raise NotImplementedError
+
+
+def block_of(samples: int, nbytes: int, most_bytes: int) -> int:
+    """The samples in a block. These constants fix the order.
+
+    A small dataset is cut into 512 blocks, so that it still shuffles well, unless they would be too small to be
+    worth a read: then into blocks of 512 kB, but at least 16.
+    """
+    size = min(most_bytes, max(nbytes // 512, min(512 << 10, nbytes // 16)))
+    return max(size * samples // max(nbytes, 1), 1)
 
 
 def consecutive(rows: Numbers) -> Iterator[tuple[int, int]]:

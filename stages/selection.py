@@ -47,7 +47,7 @@ class Selection(Catalog):
         subsets = [each for each in directives if isinstance(each, Subset)]
         _check(whole, storage, [each for each in directives if not isinstance(each, Subset)])
         self.names, self.block, self.nbytes, self.urls = whole.names, whole.block, whole.nbytes, whole.urls
-        self.sample_bytes = whole.sample_bytes
+        self.sample_bytes, self.scatters = whole.sample_bytes, whole.scatters
         self._masks = chosen_by_key(whole, subsets) if subsets else None
         self._facts = {} if self._masks is None else {"subset": _hash(self._masks)}
         tests: list[Where | tuple[Join, Joined]] = []

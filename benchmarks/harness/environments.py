@@ -39,6 +39,8 @@ REQUIREMENTS = {
     "zephon": ["zephon==0.2.0"],
     "albumentations": ["albumentations==2.0.8", "webdataset==1.0.2"],
     "turboloader": ["turboloader==2.39.0"],
+    "megatron": ["megatron-core==0.16.1"],
+    "tfrecord": ["tfrecord==1.14.6"],
     "lhotse": ["lhotse==1.33.0", "webdataset==1.0.2", "orjson"],
 }
 

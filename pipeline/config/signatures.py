@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any
 
 import shardline
+from shardline import formats
 
 COMBINERS = ("mix", "interleave", "concat")
 
@@ -22,16 +23,15 @@ COMBINERS = ("mix", "interleave", "concat")
 _HINTS = {"tokenizer": typing.Union[Any, os.PathLike[str]]}  # noqa: UP007
 
 
-@cache
 def source_names() -> list[str]:
     """The functions of `shardline` that start a pipeline."""
     names = [name for name, home in shardline._HOMES.items() if home.startswith("builders.") and name not in COMBINERS]
-    return [name for name in names if builder(name).__annotations__["return"] == "Pipeline"]
+    return [*(name for name in names if builder(name).__annotations__["return"] == "Pipeline"), *formats.names()]
 
 
 def builder(name: str) -> Callable[..., Any]:
     """A source or a combiner."""
-    function: Callable[..., Any] = getattr(shardline, name)
+    function: Callable[..., Any] = formats.builder(name) if name in formats.names() else getattr(shardline, name)
     return function
 
 

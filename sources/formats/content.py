@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardline.sources.catalog import Catalog
 from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import Decompressed
-from shardline.sources.errors import ShardlineWarning
-from shardline.sources.formats.files import File, describe_files
+from shardline.sources.formats.base import FileCatalog
+from shardline.sources.formats.files import File
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage
 
@@ -20,7 +18,7 @@ CHUNK_BYTES = 1 << 17
 _OVERSHOOT = 1 << 14
 
 
-class ScannedCatalog(Catalog):
+class ScannedCatalog(FileCatalog):
     """A catalog of files whose samples are found by reading them in order.
 
     Attributes:
@@ -30,25 +28,16 @@ class ScannedCatalog(Catalog):
     sharing_remedy = "split the files into more"
 
     def __init__(self, storage: Storage, files: Sequence[File], facts: dict[str, Any]) -> None:
-        self._storage, self._files, self._facts = storage, files, facts
-        self.names, self.urls = [file.name for file in files], [file.url for file in files]
+        super().__init__(storage, files, facts)
         self.sizes = [file.size or 0 for file in files]
         self.resumable = all(storage.seekable(file.url) for file in files)
         self.direct = all(file.plain and storage.is_local(file.url) for file in files)
-        if all(file.size is not None for file in files):
-            self.nbytes = sum(file.size or 0 for file in files)
-        if empty := [file.name for file in files if file.size == 0]:
-            message = f"Empty files: {len(empty)} of {len(files)}, such as {empty[0]}. Did an export or a copy fail?"
-            warnings.warn(message, ShardlineWarning, stacklevel=2)
 
     def progress(self, part: int, cursor: int) -> float:
-        file = self._files[part]
+        file = self.files[part]
         return (
             max(cursor - file.first_key, 0) / file.size if file.plain and file.size else super().progress(part, cursor)
         )
-
-    def describe(self) -> dict[str, Any]:
-        return {**self._facts, **describe_files(self._files), "parts": len(self.names)}
 
 
 class Content:

@@ -57,7 +57,7 @@ class File(NamedTuple):
 
 
 def list_files(storage: Storage, urls: Urls, suffixes: tuple[str, ...], inspect: Callable[[File, bytes], T]) -> list[T]:
-    """Call `inspect` with each file and its first bytes, concurrently where the files are remote.
+    """What `inspect` gives for each `File` and its first bytes. It is called concurrently where the files are remote.
 
     A missing file is listed with no size. Reading it raises, which `on_error` can then skip and count.
     """

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.arguments import check_count
+from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
+from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import Content, ScannedCatalog, peek, skip
 from shardline.sources.formats.files import KEYS_PER_FILE, File, list_files, with_compressed
 from shardline.sources.formats.line_values import BLANK, JsonValues, TextValues
-from shardline.sources.formats.newlines import Charset, Lines, choose_charset, normal_encoding, split_lines
+from shardline.sources.formats.newlines import Charset, choose_charset, normal_encoding, split_lines
+from shardline.sources.formats.newlines import Lines as Batch
 from shardline.sources.formats.places import PlacedKey
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
@@ -23,6 +27,67 @@ from shardline.sources.storage import Storage, Urls
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 256, 1 << 16, 1 << 24
 # The most that is read, from a disk and from a network, only to give a bad line its number.
 _COUNT_LOCAL, _COUNT_REMOTE = 1 << 30, 1 << 26
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(Format):
+    """The lines of text files, as strings without their endings. LF, CRLF and a lone CR end a line.
+
+    Readers divide a file by byte range, unless it is compressed. The count is not known, so there is no `len()`.
+
+    Args:
+        urls: As for `sl.shards`. A folder gives its .txt and .text files, compressed or not.
+        encoding: For files without a byte order mark. None tells UTF-8 from UTF-16.
+        keep_blank: Keep lines that are empty or only white space.
+        check_format: Refuse a file that looks like something else, such as an HTML page or a Git LFS pointer.
+        part_bytes: The unit that is dealt and shuffled. By default 1/256 of all the bytes, from 64 kB to 16 MB.
+        options: `seed`, `rank`, `world_size`, `lanes`, `group`, `nodes`, `cache`, `storage_options`,
+            `transport`, `on_error` and `limits`, as for `sl.shards`.
+
+    >>> import pathlib
+    >>> _ = pathlib.Path("poem.txt").write_bytes(b"one\\r\\n\\r\\ntwo")
+    >>> list(sl.lines("poem.txt"))
+    ['one', 'two']
+    """
+
+    encoding: str | None = None
+    keep_blank: bool = False
+    check_format: bool = True
+    part_bytes: int | None = None
+
+    suffixes = with_compressed(".txt", ".text")
+
+    def __post_init__(self) -> None:
+        check_count("part_bytes", 1 if self.part_bytes is None else self.part_bytes)
+
+    def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
+        return open_lines(storage, urls, limits=storage.limits, **vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonLines(Format):
+    """The value of each line of JSON Lines files. A bad line is an error that names its file and place.
+
+    The arguments are those of `sl.lines`. A folder gives its .jsonl, .ndjson and .json files, compressed or
+    not. `check_format` also refuses pretty-printed JSON, and a file that is one array.
+
+    >>> import pathlib
+    >>> _ = pathlib.Path("rows.jsonl").write_text('{"n": 1}\\n{"n": 2}\\n')
+    >>> list(sl.jsonl("rows.jsonl"))
+    [{'n': 1}, {'n': 2}]
+    """
+
+    encoding: str | None = None
+    check_format: bool = True
+    part_bytes: int | None = None
+
+    suffixes = with_compressed(".jsonl", ".ndjson", ".json")
+
+    def __post_init__(self) -> None:
+        check_count("part_bytes", 1 if self.part_bytes is None else self.part_bytes)
+
+    def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
+        return open_jsonl(storage, urls, limits=storage.limits, **vars(self))
 
 
 def open_lines(
@@ -53,7 +118,7 @@ def open_lines(
     """
     options = _Options(TextValues(keep_blank), normal_encoding(encoding), part_bytes, check_format, limits)
     facts = {"format": "lines", "keep_blank": keep_blank}
-    return _LinesCatalog(storage, urls, with_compressed(".txt", ".text"), options, facts)
+    return _LinesCatalog(storage, urls, Lines.suffixes, options, facts)
 
 
 def open_jsonl(
@@ -71,8 +136,7 @@ def open_jsonl(
     `check_format` also refuses pretty-printed JSON, and a file that is one array of objects.
     """
     options = _Options(JsonValues(), normal_encoding(encoding), part_bytes, check_format, limits)
-    suffixes = with_compressed(".jsonl", ".ndjson", ".json")
-    return _LinesCatalog(storage, urls, suffixes, options, {"format": "jsonl"})
+    return _LinesCatalog(storage, urls, JsonLines.suffixes, options, {"format": "jsonl"})
 
 
 class _Options(NamedTuple):
@@ -136,11 +200,11 @@ class _LinesCatalog(ScannedCatalog):
         file, charset, start, stop = chosen = self._parts[part]
         start = max(start, cursor - file.first_key)
         if charset is None:
-            content, offset = Content(self._storage, file, self._options.limits), 0
+            content, offset = Content(self.storage, file, self._options.limits), 0
         else:
             # Only the character before `start` can tell whether a line starts there.
             offset = max(charset.mark, (start - 1) // charset.unit * charset.unit)
-            content = Content(self._storage, file, self._options.limits, offset, stop)
+            content = Content(self.storage, file, self._options.limits, offset, stop)
         return Reading(self._runs(chosen._replace(start=start), iter(content), offset), content.close)
 
     def _runs(self, part: _Part, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
@@ -167,7 +231,7 @@ class _LinesCatalog(ScannedCatalog):
             if batch.stop >= stop or (batch.stop < start and batch.stop + batch.unfinished > stop + charset.unit):
                 return
 
-    def _bounded(self, batches: Iterator[Lines], part: _Part) -> Iterator[Lines]:
+    def _bounded(self, batches: Iterator[Batch], part: _Part) -> Iterator[Batch]:
         limits = self._options.limits
         for batch in batches:
             if len(batch.data) + batch.unfinished > limits.member_bytes:
@@ -179,7 +243,7 @@ class _LinesCatalog(ScannedCatalog):
                     limits.check("member_bytes", int(sizes[number]), what)
             yield batch
 
-    def _run(self, file: File, lines: Lines, charset: Charset, place: _Place, passed: int) -> Run:
+    def _run(self, file: File, lines: Batch, charset: Charset, place: _Place, passed: int) -> Run:
         """`passed` lines of the reading come before these."""
         edges = (lines.edges + file.first_key).tolist()
         nbytes = len(lines.data) + 64 * len(edges)
@@ -221,10 +285,10 @@ class _LinesCatalog(ScannedCatalog):
         known = self._counted.setdefault(file.url, {charset.mark: 0})
         start = max(at for at in list(known) if at <= offset)
         count = known[start]
-        if offset - start > (_COUNT_LOCAL if self._storage.is_local(file.url) else _COUNT_REMOTE):
+        if offset - start > (_COUNT_LOCAL if self.storage.is_local(file.url) else _COUNT_REMOTE):
             return None
         if start < offset:
-            with closing(Content(self._storage, file, self._options.limits, start, offset)) as content:
+            with closing(Content(self.storage, file, self._options.limits, start, offset)) as content:
                 for batch in split_lines(iter(content), start, charset):
                     count += int(np.searchsorted(batch.edges[1:], offset, side="right"))
                     if batch.stop >= offset:

@@ -5,18 +5,49 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 
-from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
+from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import CHUNK_BYTES, Content, ScannedCatalog, peek, skip
 from shardline.sources.formats.files import File, impostor, list_files, with_compressed
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
 
 _DEFAULT_LIMITS = Limits()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records(Format):
+    """The records, as `bytes`, of files in which each follows its length; or the values of msgpack streams.
+
+    Nothing marks where a record starts, so readers divide the files, and a resume goes to a byte offset.
+
+    Args:
+        urls: As for `sl.shards`. A folder gives its .rec, .records and .bin files, or its .msgpack, .mp and
+            .msg files, compressed or not.
+        prefix: The length's form, as `struct` writes it: "<" for little-endian or ">" for big-endian, then "B",
+            "H", "I" or "Q" for 1, 2, 4 or 8 bytes. "msgpack" reads msgpack values, which need none.
+        options: As for `sl.lines`.
+
+    >>> import pathlib
+    >>> _ = pathlib.Path("two.rec").write_bytes(b"\\x02hi\\x03you")
+    >>> list(sl.records("two.rec", prefix="<B"))
+    [b'hi', b'you']
+    """
+
+    prefix: str = "<I"
+
+    suffixes = with_compressed(".rec", ".records", ".msgpack", ".mp", ".msg")
+
+    def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
+        if self.prefix == "msgpack":
+            return open_msgpack(storage, urls, limits=storage.limits)
+        return open_records(storage, urls, prefix=self.prefix, limits=storage.limits)
 
 
 def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = _DEFAULT_LIMITS) -> Catalog:
@@ -48,7 +79,7 @@ def open_msgpack(storage: Storage, urls: Urls, *, limits: Limits = _DEFAULT_LIMI
     return _Msgpack(storage, urls, with_compressed(".msgpack", ".mp", ".msg"), {"format": "msgpack"}, limits)
 
 
-class _Framed(ScannedCatalog):
+class Framed(ScannedCatalog):
     """A cursor is the key that the next sample would have."""
 
     def __init__(
@@ -58,9 +89,9 @@ class _Framed(ScannedCatalog):
         self._limits = limits
 
     def scan(self, part: int, cursor: int) -> Reading:
-        file = self._files[part]
+        file = self.files[part]
         offset = max(0, cursor - file.first_key)
-        content = Content(self._storage, file, self._limits, offset if file.plain else 0)
+        content = Content(self.storage, file, self._limits, offset if file.plain else 0)
         return Reading(self._runs(file, iter(content), offset), content.close)
 
     def _runs(self, file: File, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
@@ -83,9 +114,9 @@ def _place(file: File, key: int) -> str:
     return f"{file.name}, the record at byte {key - file.first_key}"
 
 
-class _Records(_Framed):
+class _Records(Framed):
     def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
-        prefix, most = struct.Struct(self._facts["prefix"]), self._limits.member_bytes
+        prefix, most = struct.Struct(self.facts["prefix"]), self._limits.member_bytes
         unpack, width = prefix.unpack_from, prefix.size
         held: list[bytes] = []
         size, needed = 0, width
@@ -115,7 +146,7 @@ class _Records(_Framed):
             )
 
 
-class _Msgpack(_Framed):
+class _Msgpack(Framed):
     def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
         most = self._limits.member_bytes
         # msgpack makes room for an array as soon as it reads its length, at eight bytes an item.

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.arguments import check_count
+from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.formats.arrow_file import FILE_MAGIC, STREAM_MAGIC, ArrowFile, ArrowStream
+from shardline.sources.formats.base import Format
 from shardline.sources.formats.column_types import common_type, converted
 from shardline.sources.formats.columns import column_batches
 from shardline.sources.formats.files import File, describe_files, impostor, list_files
@@ -28,6 +31,36 @@ _KINDS = {b"PAR1": ParquetFile, FILE_MAGIC: ArrowFile, STREAM_MAGIC: ArrowStream
 # a whole row group at a time.
 _ROW_RUN_BYTES, _BATCH_RUN_BYTES = 1 << 18, 1 << 25
 _KEPT_FOOTER_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parquet(Format):
+    """The rows of Parquet or Arrow files, as dicts. The pipeline is countable. Needs the extra `parquet`.
+
+    Args:
+        urls: As for `sl.shards`. A folder gives its .parquet, .parq, .pq, .arrow, .arrows, .feather and .ipc files.
+        columns: The columns to give, in this order. No others are fetched, except from an Arrow stream.
+        batch_rows: Give dicts of columns of this many rows, which is far faster than rows. The last of each
+            row group has the remainder. Numbers and booleans are NumPy arrays; any other column is a list,
+            as is one that has a null in that batch.
+        options: As for `sl.lines`.
+
+    >>> import pyarrow, pyarrow.parquet
+    >>> pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3]}), "table.parquet")
+    >>> [batch["n"].tolist() for batch in sl.parquet("table.parquet", batch_rows=2)]
+    [[1, 2], [3]]
+    """
+
+    columns: Sequence[str] | None = None
+    batch_rows: int | None = None
+
+    suffixes = SUFFIXES
+
+    def __post_init__(self) -> None:
+        check_count("batch_rows", 1 if self.batch_rows is None else self.batch_rows)
+
+    def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
+        return open_parquet(storage, urls, **vars(self))
 
 
 def open_parquet(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardline.sources import tar
-from shardline.sources.catalog import Catalog, Reading, Run
+from shardline.sources.catalog import Catalog, Reading, Run, block_of
 from shardline.sources.errors import (
     DataError,
     NotFoundError,
@@ -32,16 +32,6 @@ from shardline.sources.shards.sidecar import COMPRESSED
 from shardline.sources.storage import Storage, redact
 
 _MOST_MEASURED = 512  # Orders rest on it.
-
-
-def _block(samples: int, nbytes: int, most_bytes: int) -> int:
-    """The samples in a block. These constants fix the order.
-
-    A small dataset is cut into 512 blocks, so that it still shuffles well, unless they would be too small to be
-    worth a read: then into blocks of 512 kB, but at least 16.
-    """
-    size = min(most_bytes, max(nbytes // 512, min(512 << 10, nbytes // 16)))
-    return max(size * samples // max(nbytes, 1), 1)
 
 
 class ShardCatalog(Catalog):
@@ -72,7 +62,7 @@ class ShardCatalog(Catalog):
             self.counts = np.array([entry.samples for entry in entries], np.int64)
             self.nbytes = sum(entry.size for entry in entries)
             if block_bytes and not any(entry.flags & COMPRESSED for entry in entries):
-                self.block = _block(int(self.counts.sum()), self.nbytes, block_bytes)
+                self.block = block_of(int(self.counts.sum()), self.nbytes, block_bytes)
         elif claims is not None:
             self.counts = np.array([claim.samples for claim in claims], np.int64)
         if self.counts is not None and not self.counts.any():  # no reading will ever check these

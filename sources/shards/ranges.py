@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline.sources.catalog import Reading, Run, consecutive
+from shardline.sources.catalog import LOCAL_GAP, REMOTE_GAP, Reading, Run, consecutive
 from shardline.sources.errors import DataError, LimitError, ReadError
 from shardline.sources.hashing import Numbers
 from shardline.sources.shards import trimming
@@ -21,8 +21,6 @@ from shardline.sources.shards.sidecar import CHECKSUMS, KEYS, MEMBERS, OFFSETS
 from shardline.sources.storage import ByteStream, redact
 from shardline.sources.tar.archive import is_header
 
-# Reading through a gap of up to so many bytes costs less than another request.
-_LOCAL_GAP, _REMOTE_GAP = 32 << 10, 96 << 10
 _FAR_ROWS = 512  # rows further apart than this do not share a request for pages
 _OPEN_SPANS = 32
 _WITNESSES = 8
@@ -129,7 +127,7 @@ class RangeRequest:
         if stop - start == len(rows):
             stretches = [(start, stop)]
         else:
-            gap = _LOCAL_GAP if self._shard.storage.is_local(self._shard.url) else _REMOTE_GAP
+            gap = LOCAL_GAP if self._shard.storage.is_local(self._shard.url) else REMOTE_GAP
             stretches = []
             for first, end in consecutive(rows):
                 if stretches and table.offset(first) - table.offset(stretches[-1][1]) <= gap:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Literal
 
+from shardline.sources.arguments import check_choice as check_choice
+from shardline.sources.arguments import check_count as check_count
 from shardline.sources.errors import DataError, UsageError
 
 OnError = Literal["raise", "warn", "skip", "replace"] | Callable[[DataError], object]
@@ -22,18 +24,6 @@ def brief(value: Any) -> str:
         return f"<{type(value).__name__}>"
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Raise `UsageError` unless `value` is a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
-    """Raise `UsageError` unless `value` is one of `choices`."""
-    if value not in (choices := list(choices)):
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_function(name: str, value: Any) -> None:

@@ -65,15 +65,20 @@ class PipelineStage:
         return ()
 
     def __repr__(self) -> str:
-        shown = []
-        fields: Iterable[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        for field in sorted(fields, key=lambda field: field.default is not dataclasses.MISSING):
-            value = getattr(self, field.name)
-            if field.repr and field.default is dataclasses.MISSING:
-                shown.append(brief(value))
-            elif field.repr and brief(value) != brief(field.default):
-                shown.append(f"{field.name}={brief(value)}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{type(self).__name__}({', '.join(shown_fields(self))})"
+
+
+def shown_fields(value: Any) -> list[str]:
+    """A dataclass's fields as arguments, without those that have their defaults."""
+    shown = []
+    fields: Iterable[Any] = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    for field in sorted(fields, key=lambda field: field.default is not dataclasses.MISSING):
+        own = getattr(value, field.name)
+        if field.repr and field.default is dataclasses.MISSING:
+            shown.append(brief(own))
+        elif field.repr and brief(own) != brief(field.default):
+            shown.append(f"{field.name}={brief(own)}")
+    return shown
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -83,7 +83,8 @@ assert "shardline.sources.tar.samples" in sys.modules and "torch" not in sys.mod
 def test_type_checkers_see_every_exported_name():
     stub = ast.parse((ROOT / "pipeline/__init__.pyi").read_text())
     declared = {alias.asname for node in stub.body if isinstance(node, ast.ImportFrom) for alias in node.names}
-    assert declared == set(sl.__all__)
+    declared |= {node.target.id for node in stub.body if isinstance(node, ast.AnnAssign) and node.target.id[0] != "_"}
+    assert declared - {None} == set(sl.__all__)
     assert all(getattr(sl, name) for name in sl.__all__)
 
 

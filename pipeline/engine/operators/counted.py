@@ -274,17 +274,17 @@ class Positions(Operator):
 
     def chunks(self, at: Position) -> Chunks:
         catalog = self._parts.catalog
-        scattered = catalog.drawing and catalog.block and catalog.nbytes
-        return self._drawn(at or 0) if scattered else self.read(self._requests(at or 0))
+        scattered = (catalog.drawing or catalog.scatters) and catalog.block and catalog.nbytes
+        return self._scattered(at or 0) if scattered else self.read(self._requests(at or 0))
 
-    def _drawn(self, start: int) -> Chunks:
+    def _scattered(self, start: int) -> Chunks:
         """Samples from all over the data. Some at a time are read in the order in which they lie, and put back."""
         size, places = max(SORTED_BYTES // max(self._parts.catalog.sample_bytes, 1024), 1), deque[Numbers]()
 
         def requests() -> Iterator[Request]:
             for first in range(start, self._positions.size, size):
                 numbers = self._order.at(self._positions.at(np.arange(first, min(first + size, self._positions.size))))
-                forwards = np.argsort(numbers % self._bounds[-1])
+                forwards = np.argsort(numbers % (self._bounds[-1] if self._parts.catalog.drawing else _COPY))
                 places.append(np.argsort(forwards))
                 yield from self.requests_for(numbers[forwards])
 

@@ -44,7 +44,7 @@ class Grown(Catalog):
         self.names, self.block, self.nbytes = names, catalogs[0].block, catalogs[-1].nbytes
         self.sharing_remedy, self.urls = catalogs[-1].sharing_remedy, catalogs[-1].urls
         if catalogs[0].counts is not None:
-            self.sample_bytes = catalogs[-1].sample_bytes
+            self.sample_bytes, self.scatters = catalogs[-1].sample_bytes, catalogs[-1].scatters
             self.counts = np.concatenate([np.asarray(c.counts)[first:] for c, first in zip(catalogs, self._firsts)])
 
     def _own(self, part: int) -> tuple[Catalog, int]:
