@@ -8,6 +8,7 @@ import os
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,27 @@ def add_shards(parser: argparse.ArgumentParser, index: bool = True) -> None:
 def shards(args: argparse.Namespace) -> dict[str, Any]:
     index = {"index": args.index} if "index" in args else {}
     return {"urls": args.urls, "end_marker": not args.no_end_marker, **index, **storage(args)}
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.replace("-", "_").isidentifier():
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE")
+    words = {"True": True, "False": False, "None": None, "\\t": "\t"}
+    with suppress(ValueError):
+        return name.replace("-", "_"), words[value] if value in words else json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", metavar="NAME", help="shards, parquet, jsonl, tokens or another source (default: by the files)")
+    told = "an option of that source, such as length=1024; VALUE is JSON, or else text"
+    add("--option", dest="format_options", type=_option, action="append", metavar="NAME=VALUE", help=told)
+
+
+def format(args: argparse.Namespace) -> dict[str, Any]:
+    return {"format": args.format, "format_options": dict(args.format_options) if args.format_options else None}
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
