@@ -14,6 +14,7 @@ from shardline.sources.storage import Storage
 from shardline.sources.storage.pending import exists_error
 from shardline.stages.samples import own_name
 from shardline.tools.inspecting import get
+from shardline.tools.values import as_bytes
 
 _SHOWN = 200  # characters of a text field
 
@@ -21,15 +22,17 @@ _SHOWN = 200  # characters of a text field
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("key", metavar="KEY")
     options.add_shards(parser)
+    options.add_format(parser)
     parser.add_argument("--field", metavar="NAME", help="only this field: its bytes go to stdout")
     parser.add_argument("--out", metavar="FOLDER", help="save each field there as a file")
     parser.add_argument("--overwrite", action="store_true", help="replace files in FOLDER")
 
 
 def run(args: argparse.Namespace) -> Result:
-    sample = get(args.key, **options.shards(args), progress=args.progress)
+    sample = get(args.key, **options.shards(args), **options.format(args), progress=args.progress)
     args.field = args.field and own_name(sample, args.field)
     key, shard = sample.pop("__key__"), sample.pop("__url__")
+    sample = {name: as_bytes(value) for name, value in sample.items()}
     if args.field is not None:
         if args.field not in sample:
             raise DataError(f"The sample {key!r} has no field {args.field!r}. It has: {', '.join(sample)}.")
@@ -63,8 +66,8 @@ def _line(name: str, text: str | None, **about: int) -> str:
 
 
 def _save(key: str, sample: dict[str, bytes], folder: str, overwrite: bool) -> list[str]:
-    # Only the base name: a key may hold "..", or start at the root.
-    paths = [os.path.join(folder, f"{key.rpartition('/')[2]}.{name}") for name in sample]
+    # Only the base name: a key may hold "..", or start at the root. So may a column's name.
+    paths = [os.path.join(folder, f"{key.rpartition('/')[2]}.{name.replace('/', '_')}") for name in sample]
     for path in paths:
         if os.path.lexists(path) and not overwrite:
             raise exists_error(path)

@@ -14,12 +14,13 @@ import numpy as np
 
 from shardline import formats
 from shardline.sources.catalog import Catalog
-from shardline.sources.compression import Decompressed
+from shardline.sources.compression import Decompressed, detect
 from shardline.sources.errors import DataError, ShardlineError, UsageError
-from shardline.sources.loose.naming import IMAGE_EXTENSIONS
+from shardline.sources.formats.base import Format
 from shardline.sources.shards import SUFFIXES as TARS
 from shardline.sources.storage import Storage, Urls, basename, join, redact
 from shardline.sources.storage.urls import WEB, scheme
+from shardline.tools.values import MEDIA
 
 FormatOptions = Mapping[str, Any] | None
 
@@ -27,13 +28,13 @@ TOKEN_BLOCK = 2048  # the tools' `length` for token files, unless one is given
 
 _SEEN = 2000  # the files of a tree that are looked at
 _HEAD = 512
-_MEDIA = IMAGE_EXTENSIONS | {"wav", "flac", "mp3", "ogg", "opus", "m4a", "mp4", "m4v", "mov", "mkv", "webm", "avi"}
 # These often lie beside the data, as captions, labels or notes.
 _TEXT = {"lines", "jsonl", "csv"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|sha\d*sums?|md5sums?)(\..*)?|[._].*")
 _OF_TARS = re.compile(r"\.(tar|tgz|tzst|txz|tbz2?)(\W|$)")
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _NUMBERED = re.compile(r"-\d{5}-of-\d{5}(\.gz)?$")
+_MSGPACK = re.compile(r"\.(msgpack|mp|msg)(\.\w+)?$")
 _MAGIC = {rb"PAR1|ARROW1\0\0": "parquet", rb"PK\x03\x04": "files"}
 
 
@@ -126,7 +127,7 @@ def _of_files(storage: Storage, urls: Sequence[str], in_folder: bool = False) ->
 
 def _by_name(name: str) -> set[str]:
     """The formats with the longest suffix that fits."""
-    if name.rpartition(".")[2] in _MEDIA and not any(name.endswith(formats.named(n).suffixes) for n in _users()):
+    if name.rpartition(".")[2] in MEDIA and not any(name.endswith(formats.named(n).suffixes) for n in _users()):
         return {"files"}
     fits = [
         (len(end), kind)
@@ -160,6 +161,8 @@ def _head(storage: Storage, url: str) -> bytes | None:
     """The first bytes, decompressed. None for a pipe or a device, which a look would use up."""
     if storage.stat(url).size is None:
         return None
+    if detect(head := storage.read(url, 0, _HEAD)) is None:
+        return head
     head = b""
     with suppress(DataError), closing(Decompressed(storage.open(url, 0, 1 << 20), redact(url))) as stream:
         while len(head) < _HEAD and (piece := stream.piece()):
@@ -178,32 +181,44 @@ def _is_tfrecord(head: bytes) -> bool:
     return head[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def open_source(storage: Storage, urls: Urls, name: str, options: FormatOptions = None) -> Catalog:
-    """The catalog that the source `name` would read with these options."""
-    kind, options = formats.named(name), dict(options or {})
+def options_for(storage: Storage, urls: Urls, name: str, given: FormatOptions) -> dict[str, Any]:
+    """The options that were given, checked, with the tools' own defaults."""
+    kind, options = formats.named(name), dict(given or {})
     taken = inspect.signature(kind).parameters
     if unknown := options.keys() - taken.keys():
         has = f"Its options are: {', '.join(taken)}." if taken else "It has none."
         raise UsageError(f"The format {name!r} has no option {min(unknown)!r}. {has}")
     if name == "tokens" and "length" in taken and not options.get("documents"):
         options.setdefault("length", TOKEN_BLOCK)
-    if name == "records" and all(
-        re.search(r"\.(msgpack|mp|msg)(\.\w+)?$", url) for url in storage.expand(urls, kind.suffixes + (".bin",))
-    ):
+    if name == "records" and all(map(_MSGPACK.search, map(basename, storage.expand(urls, (*kind.suffixes, ".bin"))))):
         options.setdefault("prefix", "msgpack")
     if lacking := [each.name for each in taken.values() if each.default is each.empty and each.name not in options]:
         raise UsageError(f"The format {name!r} needs --option {lacking[0]}=VALUE (format_options= in Python).")
-    return kind(**options).open(storage, urls, None)
+    return options
 
 
-def samples_of(catalog: Catalog, part: int) -> Generator[tuple[Any, Any], None, None]:
-    """Each (key, value) of a part, in stored order. A `DataError` stands in the place of a damaged value.
+def configured(storage: Storage, urls: Urls, name: str, options: FormatOptions) -> Format:
+    """The format `name` with these options."""
+    return formats.named(name)(**options_for(storage, urls, name, options))
+
+
+def open_source(storage: Storage, urls: Urls, name: str, options: FormatOptions = None) -> Catalog:
+    """The catalog that the source `name` would read with these options."""
+    return configured(storage, urls, name, options).open(storage, urls, None)
+
+
+def samples_of(catalog: Catalog, part: int, rows: range | None = None) -> Generator[tuple[Any, Any], None, None]:
+    """Each (key, value) of a part, or of some rows of a counted one. A `DataError` stands in for a damaged value.
 
     One that loses the rest of the part comes last, with None for its key.
     """
     try:
-        counts = catalog.counts
-        reading = catalog.scan(part, 0) if counts is None else catalog.read(part, np.arange(counts[part]))
+        if catalog.counts is None:
+            reading = catalog.scan(part, 0)
+        elif rows := range(catalog.counts[part]) if rows is None else rows:
+            reading = catalog.read(part, np.arange(rows.start, rows.stop))
+        else:
+            return
         with closing(reading):
             for run in reading:
                 yield from zip(run.keys.tolist() if isinstance(run.keys, np.ndarray) else run.keys, run.values)

@@ -14,11 +14,11 @@ from typing import Any
 from shardline.sources import tar
 from shardline.sources.codecs import Decoder, as_decoder, decoder_for
 from shardline.sources.errors import DataError, NotFoundError, ReadError, StaleIndexError
+from shardline.sources.loose.naming import IMAGE_EXTENSIONS
 from shardline.sources.shards import manifest
 from shardline.sources.shards.pages import PageCache, Table
 from shardline.sources.shards.sidecar import CHECKSUMS, REINDEX
 from shardline.tools.jobs.progress import reached
-from shardline.tools.packing.naming import IMAGE_EXTENSIONS
 from shardline.tools.shard import Shard
 
 _KINDS = {"split": "are apart, because", "duplicate": "Pack each name once", "truncated": r"truncated|cut short"}
@@ -122,13 +122,8 @@ class _Check:
         for field in changed or ():
             self.found.append(("checksum", key, f"The field {field!r} has changed since it was indexed."))
         for field, data in sample.items() if self._decode else ():
-            try:
-                if decoder := checking_decoder(field):
-                    decoder(data)
-            except (ImportError, MemoryError):
-                raise
-            except Exception as error:
-                self.found.append(("undecodable", key, f"The field {field!r} does not decode: {error}"))
+            if fault := decoding_fault(field, field, data):
+                self.found.append(("undecodable", key, fault))
 
     def _list_split(self) -> None:
         """A scan ends at the first sample whose members are apart. This finds the others."""
@@ -175,6 +170,18 @@ def checking_decoder(field: str) -> Decoder | None:
 
         return as_decoder(field, image.pil(None))
     return None if extension in _PICKLES else decoder_for(field)
+
+
+def decoding_fault(field: str, kind: str, data: bytes) -> str | None:
+    """Why a field does not decode as a file whose name ends in `kind`, if it does not."""
+    try:
+        if decoder := checking_decoder(kind):
+            decoder(data)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        return f"The field {field!r} does not decode: {error}"
+    return None
 
 
 def check_shard(decode: bool, shard: Shard) -> tuple[list[Any], list[str], list[list[str]]]:

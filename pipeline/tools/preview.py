@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
 
+from shardline import formats
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.storage import Storage, Urls, redact
+from shardline.tools.dataset import find_source
+from shardline.tools.detecting import FormatOptions, options_for
 from shardline.tools.preview_page import Painter, page
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ def preview(
     overrides: Overrides = (),
     allow: Allow = (),
     overwrite: bool = False,
+    format: str | None = None,
+    format_options: FormatOptions = None,
     index: bool | str | os.PathLike[str] = True,
     end_marker: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -45,9 +50,10 @@ def preview(
     The page needs no other file, runs no script and loads nothing. Text is shown as text, HTML and SVG too.
 
     Args:
-        data: Shards; or a config (with `overrides` and `allow`) or a pipeline, to see what its stages make
-            of them. Batches are taken apart, and the normalisation of `to_device` is undone.
-        shuffle: For shards: draw the samples from all over them.
+        data: Shards or other files; or a config (with `overrides` and `allow`) or a pipeline, to see what its
+            stages make of them. Batches are taken apart, and the normalisation of `to_device` is undone.
+        shuffle: For files: draw the samples from all over them.
+        format: As for `info`, like `format_options`. With it, a .json file is data and not a config.
 
     >>> sl.tools.preview("data/train-{0000..0003}.tar", "samples.html", count=8).samples
     8
@@ -59,25 +65,30 @@ def preview(
     from shardline.stages.base.arguments import check_count
 
     check_count("count", count)
+    source = None
     if isinstance(data, Pipeline):
         pipeline = data
-    elif is_config(data):
+    elif format is None and is_config(data):
         pipeline = from_config(cast("Config", data), overrides, allow=allow)
     elif overrides or allow:
         raise UsageError("Overrides and permissions are for a config, whose name ends in .yaml, .toml or .json.")
     else:
-        pipeline = shards(
-            cast(Urls, data), world_size=1, index=index, end_marker=end_marker, storage_options=storage_options
-        )
+        urls = list(data) if isinstance(data, Iterator) else cast(Urls, data)
+        with Storage(storage_options) as storage:
+            if source := find_source(storage, urls, format, format_options, index):
+                build, options = formats.builder(source.name), options_for(storage, urls, source.name, format_options)
+            else:
+                build, options = shards, {"index": index, "end_marker": end_marker}
+        pipeline = build(urls, world_size=1, storage_options=storage_options, **options)
         pipeline = pipeline.shuffle(max(count, 1000)) if shuffle else pipeline
-    local, painter = _for_viewing(pipeline)
+    local, painter = _for_viewing(pipeline, columns=source is not None and source.name != "files")
     with Storage(storage_options) as storage, storage.create(os.fspath(out), overwrite) as file, closing(local):
         cards = [painter.card(sample, number) for number, sample in enumerate(islice(_samples(local), count))]
         size = file.write(page(repr(pipeline), cards))
     return Preview(redact(out), len(cards), size)
 
 
-def _for_viewing(pipeline: Pipeline) -> tuple[Pipeline, Painter]:
+def _for_viewing(pipeline: Pipeline, columns: bool) -> tuple[Pipeline, Painter]:
     """A pipeline that gives the same items with no GPU, and the painter that undoes its normalisation."""
     from shardline.pipeline import Pipeline
     from shardline.stages import Parallel, ToDevice
@@ -91,7 +102,7 @@ def _for_viewing(pipeline: Pipeline) -> tuple[Pipeline, Painter]:
             stages.append(stage)
     local = Pipeline(*stages)
     local._progress.mailbox.post_epoch(pipeline.epoch)
-    return local, Painter(statistics)
+    return local, Painter(statistics, columns)
 
 
 def _samples(pipeline: Pipeline) -> Iterator[Any]:

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.extras import require
+from shardline.tools.values import MEDIA, SOUNDS, VIDEOS, is_stored_file, sniff
 
-_SIDE, _FRAMES, _SECONDS, _CHARACTERS, _VALUES = 384, 4, 30, 2000, 64
-_VIDEO = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
+_SIDE, _FRAMES, _SECONDS, _CHARACTERS, _VALUES, _IDS = 384, 4, 30, 2000, 64, 256
 # Controls, and the marks that reverse the text around them. Joiners, which scripts and emoji need, stay.
 _HIDDEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _KEPT = "\n\t\u200c\u200d"
@@ -61,10 +61,15 @@ def page(description: str, cards: Sequence[str]) -> bytes:
 
 
 class Painter:
-    """Draws samples. `statistics` are the mean and deviation with which float images were normalised."""
+    """Draws samples.
 
-    def __init__(self, statistics: tuple[Any, Any] | None = None) -> None:
-        self._statistics = statistics
+    Args:
+        statistics: The mean and deviation with which float images were normalised.
+        columns: Whether fields are named as a table's columns are, so that "id" or "class" is no extension.
+    """
+
+    def __init__(self, statistics: tuple[Any, Any] | None = None, columns: bool = False) -> None:
+        self._statistics, self._columns = statistics, columns
 
     def card(self, sample: Any, number: int) -> str:
         """One sample, whatever it is made of."""
@@ -82,6 +87,11 @@ class Painter:
         return f"<dl>{''.join(rows)}</dl>"
 
     def _field(self, name: str, value: Any) -> str:
+        if is_stored_file(value):  # The path is only a name, and is never opened.
+            path, data = str(value["path"] or ""), value["bytes"]
+            return (_text("no bytes") if data is None else self._field(sniff(data) or path, data)) + _note(path)
+        if self._columns and name.lower().rpartition(".")[2] not in MEDIA:
+            name = ""
         try:
             return self._value(_decoded(name, value) if isinstance(value, bytes) else value)
         except Exception as error:  # A field that does not decode is what a preview is there to show.
@@ -106,6 +116,8 @@ class Painter:
         if array.ndim == 0:
             return _text(array.item())
         about = f"{dtype} {' × '.join(map(str, array.shape))}"
+        if array.ndim == 1 and array.dtype.kind in "iu":  # token ids
+            return _text(" ".join(map(str, array[:_IDS].tolist())) + " …" * (len(array) > _IDS)) + _note(about)
         frames = _frames(array)
         if not frames:
             return _text(np.array2string(array, threshold=_VALUES, edgeitems=8, precision=4)) + _note(about)
@@ -130,20 +142,16 @@ class Painter:
 
 
 def _decoded(name: str, data: bytes) -> Any:
+    """By the extension in its name; or by its content, as for a column, or a field that a tuple left nameless."""
     from shardline.sources import video
     from shardline.sources.codecs import decoder_for
 
-    if name.rpartition(".")[2] in _VIDEO:
-        return video.clip(_FRAMES, stride=8, start="center")(data)
-    decoder = decoder_for(name or _sniff(data)) or decoder_for(_sniff(data))
-    return decoder(data) if decoder else data
-
-
-def _sniff(data: bytes) -> str:
-    """The kind of a field that has lost its name, as in a tuple."""
-    kinds = {b"\xff\xd8\xff": "jpg", b"\x89PNG": "png", b"GIF8": "gif", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mp3"}
-    riff = {b"WEBP": "webp", b"WAVE": "wav"}.get(data[8:12], "") if data.startswith(b"RIFF") else ""
-    return next((kind for start, kind in kinds.items() if data.startswith(start)), riff)
+    for kind in (name, sniff(data)):
+        if (extension := kind.lower().rpartition(".")[2]) in VIDEOS:
+            return video.clip(_FRAMES, stride=8, start="center")(data)
+        if decoder := decoder_for("wav" if extension in SOUNDS else kind):
+            return decoder(data)
+    return data
 
 
 def _is_array(value: Any) -> bool:
@@ -151,6 +159,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_rich(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_rich, value.values() if isinstance(value, dict) else value[:_VALUES]))
     return _is_array(value) or hasattr(value, "getbands") or isinstance(value, bytes) or _is_sound(value)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,11 +19,14 @@ from shardline.sources.shards.background import concurrently
 from shardline.sources.shards.folders import group, unfinished_jobs
 from shardline.sources.storage import Storage, Urls, join, redact
 from shardline.sources.tar.options import KeyRule
+from shardline.tools.dataset import Source, find_source
+from shardline.tools.detecting import FormatOptions
 from shardline.tools.findings import Finding, check_shard
 from shardline.tools.jobs.journal import Journal, fingerprint, scratch_folder, unseal, versions
 from shardline.tools.jobs.progress import Report
 from shardline.tools.jobs.runner import Runner
 from shardline.tools.shard import IndexChoice, Shard, find_shards, tied_here
+from shardline.tools.source_findings import check_stretches, open_what_opens
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def verify(
     *,
     decode: bool = False,
     work: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+    format_options: FormatOptions = None,
     index: IndexChoice = True,
     key: KeyRule | None = None,
     end_marker: bool = True,
@@ -50,10 +55,10 @@ def verify(
 ) -> Verified:
     """Read every byte, and report each fault with its shard and key. Nothing is written beside the shards.
 
-    The arguments not listed here are those of `sl.shards` and `pack`.
+    The arguments not listed here are those of `info`.
 
     Args:
-        decode: Also decode each field by its extension. Pickles are never loaded.
+        decode: Also decode each field by its extension; in tables, each image and sound. Pickles are never loaded.
         work: Where results are kept until the end, so that a killed run continues. By default `~/.cache/shardline`.
 
     Examples:
@@ -64,6 +69,8 @@ def verify(
     findings: list[Finding] = []
     urls = list(urls) if isinstance(urls, Iterator) else urls
     with Storage(storage_options) as storage, Runner(workers, ray, progress) as runner:
+        if source := find_source(storage, urls, format, format_options, index, key):
+            return _verify_source(source, runner, decode, work)
         try:
             shards = find_shards(storage, urls, options, index, whole=False)
         except StaleIndexError as error:
@@ -75,8 +82,7 @@ def verify(
             "known": [(shard.count, shard.index and shard.index.entry) for shard in shards],
             "options": (decode, end_marker, fingerprint(key)),
         }
-        place = join(os.fspath(work or scratch_folder()), f"verify-{digest(job)}/")
-        journal = Journal(storage, place, job, movable=True)
+        journal = _journal(storage, work, job)
         results = journal.run(runner, partial(check_shard, decode), shards, "Verifying", tied_here(shards))
         journal.clear()
     hashes = []
@@ -86,6 +92,31 @@ def verify(
         hashes.append(np.fromiter(map(hash, keys), np.int64, len(keys)))
     findings += _repeats(shards, results, hashes)
     return Verified(len(shards), sum(map(len, hashes)), findings)
+
+
+def _journal(storage: Storage, work: str | os.PathLike[str] | None, job: Mapping[str, Any]) -> Journal:
+    return Journal(storage, join(os.fspath(work or scratch_folder()), f"verify-{digest(job)}/"), job, movable=True)
+
+
+def _verify_source(source: Source, runner: Runner, decode: bool, work: str | os.PathLike[str] | None) -> Verified:
+    dataset, findings, places = open_what_opens(source)
+    unopened = {finding.shard for finding in findings if finding.kind != "stale index"}
+    if dataset is None:
+        return Verified(len(unopened), 0, findings)
+    with closing(dataset):
+        urls, names, tasks = list(dataset.catalog.urls), set(dataset.catalog.names), dataset.tasks()
+        check = partial(check_stretches, dataset, decode, places)
+        # Results are kept only if a change to any file would show.
+        if source.name != "files" and names <= set(map(redact, urls)):
+            options = (decode, places, repr(source.format), len(tasks))
+            job = {"files": versions(source.storage, urls), "facts": dataset.facts, "options": options}
+            journal = _journal(source.storage, work, job)
+            results = list(map(unseal, journal.run(runner, check, tasks, "Verifying", dataset.tied_here)))
+            journal.clear()
+        else:
+            results = runner.map(check, tasks, "Verifying", dataset.tied_here)
+    findings += dict.fromkeys(Finding(*fault) for _, faults in results for fault in faults)
+    return Verified(len(names | unopened), sum(count for count, _ in results), findings)
 
 
 def _folder_findings(storage: Storage, shards: Sequence[Shard]) -> Iterator[Finding]:
