@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import secrets
 from collections.abc import Generator, Iterator, Sequence
@@ -11,17 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardline import formats
 from shardline.sources.catalog import Catalog, Known
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.files import File
+from shardline.sources.formats.mds_index import list_shards
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, Urls, redact
-from shardline.tools.detecting import FormatOptions, configured, format_of, samples_of
+from shardline.tools.detecting import FormatOptions, format_of, options_for, samples_of
 from shardline.tools.jobs.progress import reached
 from shardline.tools.shard import IndexChoice
 
-_MOST_TASKS, _STRETCH_BYTES = 256, 256 << 20
+_MOST_TASKS = 256
+_SMALLEST_STRETCH, _LARGEST_STRETCH = 4 << 20, 256 << 20
 
 # A worker's latest catalog. On Ray, every task brings a new copy of its dataset.
 _latest: dict[str, Catalog] = {}
@@ -40,8 +44,9 @@ class Source(NamedTuple):
     storage: Storage
     urls: Urls
     name: str
+    options: dict[str, Any]
     format: Format
-    known: Known | None
+    known: Known | None = None
 
 
 def find_source(
@@ -53,9 +58,16 @@ def find_source(
         if options:
             raise UsageError("Options are for other formats than tar shards. Name one with format= (--format).")
         return None
-    if key is not None or not isinstance(index, bool):
-        raise UsageError(f"key= and an index's folder are for tar shards, and this data is read as {name!r}.")
-    return Source(storage, urls, name, configured(storage, urls, name, options), None if index else "nothing")
+    kind, options = formats.named(name), options_for(storage, urls, name, options)
+    if index is not True and "index" in inspect.signature(kind).parameters:
+        options["index"] = index
+    elif not isinstance(index, bool):
+        raise UsageError(f"This data is read as {name!r}, which has no index folder. Leave out index= (--index).")
+    if key is not None:
+        raise UsageError(f"key= is for tar shards, and this data is read as {name!r}.")
+    if name == "tfrecords" and not options.get("raw"):
+        options.setdefault("lists", True)  # Several strings in a feature are no fault.
+    return Source(storage, urls, name, options, kind(**options))
 
 
 class Dataset:
@@ -96,6 +108,9 @@ class Dataset:
         """The bytes of each file that the parts are named after, or 0 where that is not known."""
         storage, catalog = self.source.storage, self.catalog
         urls = {redact(url): url for url in catalog.urls}
+        if self.source.name == "mds":  # Its files are the shards as they are once decompressed.
+            shards = list_shards(storage, self.source.urls)[1]
+            return {name: shard.forms[-1].bytes for name, (_, shard) in zip(catalog.names, shards)}
         names = dict.fromkeys([*urls] if urls.keys() >= set(catalog.names) else catalog.names)
         sizes = {file.name: file.size for file in getattr(catalog, "files", ()) if isinstance(file, File)}
         asked = [name for name in names if name not in sizes and name in urls and storage.seekable(urls[name])]
@@ -106,11 +121,12 @@ class Dataset:
     def tasks(self) -> list[list[Stretch]]:
         """All the data, in order. A large part is divided if it can be."""
         catalog, stretches = self.catalog, []
+        size = min(max((catalog.nbytes or 0) // _MOST_TASKS, _SMALLEST_STRETCH), _LARGEST_STRETCH)
         for part in range(len(catalog.names)):
             if catalog.counts is None or catalog.block is None:
                 stretches.append(Stretch(part))
                 continue
-            rows, step = range(catalog.counts[part]), max(_STRETCH_BYTES // max(catalog.sample_bytes, 256), 1)
+            rows, step = range(catalog.counts[part]), max(size // max(catalog.sample_bytes, 256), 1)
             stretches += [Stretch(part, rows[start : start + step]) for start in rows[::step] or [0]]
         cuts = np.linspace(0, len(stretches), min(len(stretches), _MOST_TASKS) + 1).astype(int)
         return [stretches[start:stop] for start, stop in pairwise(cuts.tolist())]

@@ -16,7 +16,6 @@ from shardline import formats
 from shardline.sources.catalog import Catalog
 from shardline.sources.compression import Decompressed, detect
 from shardline.sources.errors import DataError, ShardlineError, UsageError
-from shardline.sources.formats.base import Format
 from shardline.sources.shards import SUFFIXES as TARS
 from shardline.sources.storage import Storage, Urls, basename, join, redact
 from shardline.sources.storage.urls import WEB, scheme
@@ -94,7 +93,7 @@ def _of_folder(storage: Storage, folder: str, inside: list[str]) -> set[str]:
 
 def _of_files(storage: Storage, urls: Sequence[str], in_folder: bool = False) -> set[str]:
     """The formats that these files may be. None, if they may be tar."""
-    if len(urls) == 1 and not in_folder and (index := _mds_index(urls[0])) and _is_mds_index(storage, index):
+    if not in_folder and (index := _mds_index(urls[0])) and _is_mds_index(storage, index):
         return {"mds"}
     names = {url: basename(url).lower() for url in urls}
     if len(urls) > 1 or in_folder:
@@ -197,14 +196,9 @@ def options_for(storage: Storage, urls: Urls, name: str, given: FormatOptions) -
     return options
 
 
-def configured(storage: Storage, urls: Urls, name: str, options: FormatOptions) -> Format:
-    """The format `name` with these options."""
-    return formats.named(name)(**options_for(storage, urls, name, options))
-
-
 def open_source(storage: Storage, urls: Urls, name: str, options: FormatOptions = None) -> Catalog:
     """The catalog that the source `name` would read with these options."""
-    return configured(storage, urls, name, options).open(storage, urls, None)
+    return formats.named(name)(**options_for(storage, urls, name, options)).open(storage, urls, None)
 
 
 def samples_of(catalog: Catalog, part: int, rows: range | None = None) -> Generator[tuple[Any, Any], None, None]:

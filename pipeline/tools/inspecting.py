@@ -157,7 +157,8 @@ def _source_info(source: Source, runner: Runner, fields: bool) -> Info:
         for name, size in sizes.items()
     ]
     samples = counts.total()
-    return Info(samples, catalog.nbytes or sum(sizes.values()), _fields(samples, tallies if fields else ()), abouts)
+    size = sum(sizes.values()) if all(sizes.values()) else catalog.nbytes or sum(sizes.values())
+    return Info(samples, size, _fields(samples, tallies if fields else ()), abouts)
 
 
 def info(

@@ -13,7 +13,7 @@ from shardline import formats
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.storage import Storage, Urls, redact
 from shardline.tools.dataset import find_source
-from shardline.tools.detecting import FormatOptions, options_for
+from shardline.tools.detecting import FormatOptions
 from shardline.tools.preview_page import Painter, page
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def preview(
         urls = list(data) if isinstance(data, Iterator) else cast(Urls, data)
         with Storage(storage_options) as storage:
             if source := find_source(storage, urls, format, format_options, index):
-                build, options = formats.builder(source.name), options_for(storage, urls, source.name, format_options)
+                build, options = formats.builder(source.name), source.options
             else:
                 build, options = shards, {"index": index, "end_marker": end_marker}
         pipeline = build(urls, world_size=1, storage_options=storage_options, **options)

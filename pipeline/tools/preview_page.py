@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.extras import require
-from shardline.tools.values import MEDIA, SOUNDS, VIDEOS, is_stored_file, sniff
+from shardline.tools.values import MEDIA, SOUNDS, VIDEOS, is_stored_file, sniff, unwrapped
 
 _SIDE, _FRAMES, _SECONDS, _CHARACTERS, _VALUES, _IDS = 384, 4, 30, 2000, 64, 256
 # Controls, and the marks that reverse the text around them. Joiners, which scripts and emoji need, stay.
@@ -87,7 +87,7 @@ class Painter:
         return f"<dl>{''.join(rows)}</dl>"
 
     def _field(self, name: str, value: Any) -> str:
-        if is_stored_file(value):  # The path is only a name, and is never opened.
+        if is_stored_file(value := unwrapped(value)):  # The path is only a name, and is never opened.
             path, data = str(value["path"] or ""), value["bytes"]
             return (_text("no bytes") if data is None else self._field(sniff(data) or path, data)) + _note(path)
         if self._columns and name.lower().rpartition(".")[2] not in MEDIA:

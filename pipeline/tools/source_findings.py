@@ -6,13 +6,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from shardline.sources.errors import DataError, NotFoundError, ReadError, StaleIndexError
 from shardline.sources.formats.files import KEYS_PER_FILE
-from shardline.sources.storage import redact
+from shardline.sources.formats.mds_compressed import _check_hash
+from shardline.sources.formats.mds_index import Stored, list_shards
+from shardline.sources.storage import Storage, redact, sibling
 from shardline.tools.dataset import Dataset, Source, Stretch, reporting
 from shardline.tools.findings import Finding, decoding_fault
+from shardline.tools.jobs.runner import Runner
 from shardline.tools.values import MEDIA, SOUNDS, binaries, fields_of, sniff
 
 _KINDS = {"checksum": r"checksum|\bCRC\b|\bhash\b", "truncated": r"truncated|(?<!damaged or )cut short"}
@@ -72,6 +76,29 @@ def _files(source: Source) -> list[str]:
         return storage.expand(source.urls, suffixes)
     below = (url for folder in storage.expand(source.urls, ("",)) for url in storage.walk(folder))
     return [url for url in below if url.lower().endswith(suffixes)]
+
+
+def hash_findings(source: Source, runner: Runner) -> list[Finding]:
+    """Plain MDS shards are read by range, which leaves their hashes unchecked."""
+    if source.name != "mds":
+        return []
+    shards = list_shards(source.storage, source.urls)[1]
+    tasks = [
+        (sibling(index, shard.raw_data.basename), shard.raw_data) for index, shard in shards if shard.raw_data.hashes
+    ]
+    return [found for found in runner.map(partial(_hash_finding, source.storage), tasks, "Hashing") if found]
+
+
+def _hash_finding(storage: Storage, task: tuple[str, Stored]) -> Finding | None:
+    url, stored = task
+    try:
+        if len(data := storage.read(url, 0, stored.bytes)) == stored.bytes:  # Reading reports another size.
+            _check_hash(redact(url), stored, data)
+    except NotFoundError:  # It is stored compressed, or reading reports it.
+        pass
+    except DataError as error:
+        return Finding(*_fault(redact(url), None, error))
+    return None
 
 
 class _Media:

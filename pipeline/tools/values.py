@@ -75,8 +75,14 @@ def binaries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from binaries(name, each)
 
 
+def unwrapped(value: Any) -> Any:
+    """Bytes without their list, if they are alone in one, as most of an `Example`'s are."""
+    return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], bytes) else value
+
+
 def as_bytes(value: Any) -> bytes:
     """A field as the content of a file: its own bytes, its text, or else JSON."""
+    value = unwrapped(value)
     if is_stored_file(value) and value["bytes"] is not None:
         value = value["bytes"]
     if not isinstance(value, bytes | str):

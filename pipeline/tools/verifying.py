@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from shardline.tools.jobs.journal import Journal, fingerprint, scratch_folder, u
 from shardline.tools.jobs.progress import Report
 from shardline.tools.jobs.runner import Runner
 from shardline.tools.shard import IndexChoice, Shard, find_shards, tied_here
-from shardline.tools.source_findings import check_stretches, open_what_opens
+from shardline.tools.source_findings import check_stretches, hash_findings, open_what_opens
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,12 @@ def _verify_source(source: Source, runner: Runner, decode: bool, work: str | os.
         else:
             results = runner.map(check, tasks, "Verifying", dataset.tied_here)
     findings += dict.fromkeys(Finding(*fault) for _, faults in results for fault in faults)
+    if source.known is None and any(fault[0] == "stale index" for _, faults in results for fault in faults):
+        # An index that does not fit ends the reading of its file, and may hide what is wrong with that.
+        again = _verify_source(source._replace(known="nothing"), runner, decode, work)
+        stale = [finding for finding in findings if finding.kind == "stale index"]
+        return replace(again, findings=list(dict.fromkeys(stale + again.findings)))
+    findings += hash_findings(source, runner)
     return Verified(len(names | unopened), sum(count for count, _ in results), findings)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import wave
+import zipfile
 from dataclasses import dataclass
 
 import msgpack
@@ -18,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from faulty_http import serve
+from formats import test_mds, test_tfrecords
 from PIL import Image
 from tool_kit import COMMAND, run, run_json, write_dataset, write_files, write_tar
 
@@ -279,6 +281,62 @@ def test_ls_and_get(tmp_path, capsys):
     assert sl.tools.get("4", "a.txt")["value"] == "two"
 
 
+def replace_in(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd:7"])
+def test_mds_shards(tmp_path, compression):
+    shards = [[[JPEG, b"one"], [JPEG[:300], b"two"]], [[JPEG, b"three"]], [[JPEG, b"four"]]]
+    folder = test_mds.write(tmp_path / "data", shards, {"image": "jpeg", "text": "str"}, compression, ["sha1"])
+    first, second, third = sorted(folder.glob("shard*"))
+    with serve(tmp_path) as server:
+        found = sl.tools.info(f"{server.url}/data", workers=1)
+    assert (found.samples, found.fields["text"].size, [s.samples for s in found.shards]) == (4, 15, [2, 1, 1])
+    assert found.size == sum(path.stat().st_size for path in (first, second, third))
+    assert faults("data", decode=True) == [("undecodable", first.name, "1")]
+    assert shown("data").count("<img") == 3
+    second.write_bytes(second.read_bytes()[:-1] + b"?")
+    third.unlink()
+    assert sorted(faults("data")) == [("checksum", second.name, None), ("missing", third.name, None)]
+
+
+def test_pickled_columns_are_refused_and_can_be_left_out(tmp_path, capsys):
+    test_mds.write(tmp_path / "data", [[[pickle.dumps(Trap()), b"one"]]], {"object": "pkl", "text": "str"})
+    status, _, errors = run(capsys, "verify", "data", "--decode")
+    assert status == 2 and "is pickled" in errors
+    assert run(capsys, "verify", "data", "--option", "columns=text")[0] == 0 and not os.path.exists("loaded")
+
+
+def test_examples(tmp_path):
+    examples = [{"image/encoded": [data], "id": [b"n01"], "tags": [b"a", b"b"]} for data in (JPEG, JPEG[:300], JPEG)]
+    records = [test_tfrecords.framed(test_tfrecords.example(each)) for each in examples]
+    write_files(tmp_path, {"data/train-00000-of-00001": b"".join(records), "odd": gzip.compress(records[0])})
+    assert sl.tools.info("data").fields["tags"] == Field(3, 0, 6, 2, 2)
+    assert sl.tools.info("odd").samples == 1
+    page = shown("data")
+    assert [page.count(mark) for mark in ("<img", 'class="failed"', ">n01<")] == [2, 1, 3]
+    (tmp_path / "data/train-00000-of-00001").write_bytes(b"".join(records).replace(b"n01", b"n02", 1)[:-1])
+    found = [(kind, key) for kind, _, key in faults("data", decode=True)]
+    assert found == [("checksum", "0"), ("undecodable", str(len(records[0]))), ("truncated", None)]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_loose_files(tmp_path, zipped):
+    files = {"cat/1.jpg": JPEG, "cat/2.jpg": b"<html>", "dog/1.png": image(kind="PNG")}
+    write_files(tmp_path / "pets", files)
+    with zipfile.ZipFile("pets.zip", "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    url = "pets.zip" if zipped else "pets"
+    fields = sl.tools.info(url).fields
+    assert {name: field.present for name, field in fields.items()} == {"cls": 3, "jpg": 2, "png": 1}
+    assert faults(url, decode=True) == [("undecodable", url, "cat/2")]
+    assert sl.tools.get("dog/1", url)["png"] == files["dog/1.png"]
+    assert shown(url).count("<img") == 2
+
+
 @dataclass(frozen=True)
 class Digits(sl.formats.Format):
     """Each byte is a sample. Its catalog cannot be pickled."""
@@ -308,7 +366,7 @@ def digits(tmp_path, monkeypatch):
 
 
 def test_a_registered_format_is_known_and_its_large_parts_are_divided(digits, monkeypatch):
-    monkeypatch.setattr(dataset, "_STRETCH_BYTES", 512)
+    monkeypatch.setattr(dataset, "_LARGEST_STRETCH", 512)
     with pytest.raises(UsageError, match="needs --option base="):
         sl.tools.info("data")
     assert sl.tools.info("data", format_options={"base": 8}, workers=1).samples == 9
