@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shardline.sources.catalog import Reading, Run
 from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import Decompressed
 from shardline.sources.formats.base import FileCatalog
@@ -23,9 +24,11 @@ class ScannedCatalog(FileCatalog):
 
     Attributes:
         direct: Whether all files are local and plain, so that a read waits for no network or decompressor.
+        lead: How many bytes before a sample `parse_range` needs, to see that one begins there.
     """
 
-    sharing_remedy = "split the files into more"
+    sharing_remedy = "index the files if they are not compressed (shardline index URLS), split them into more,"
+    lead = 0
 
     def __init__(self, storage: Storage, files: Sequence[File], facts: dict[str, Any]) -> None:
         super().__init__(storage, files, facts)
@@ -38,6 +41,22 @@ class ScannedCatalog(FileCatalog):
         return (
             max(cursor - file.first_key, 0) / file.size if file.plain and file.size else super().progress(part, cursor)
         )
+
+    def framing(self) -> dict[str, Any]:
+        """The format, and the options that decide where its samples lie. An index holds only for these."""
+        return {name: self.facts[name] for name in ("format", "prefix") if name in self.facts}
+
+    def scan_file(self, number: int) -> Reading:
+        """A `scan` of a whole file, however it is divided into parts."""
+        return self.scan(number, 0)
+
+    def parse_range(self, number: int, data: bytes, offset: int, start: int) -> Iterator[Run]:
+        """The samples from `start` on in `data`, which lies at `offset` in a plain file and ends where a sample does.
+
+        Raises:
+            DataError: If the bytes are not whole samples.
+        """
+        raise NotImplementedError
 
 
 class Content:

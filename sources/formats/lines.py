@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import Content, ScannedCatalog, peek, skip
 from shardline.sources.formats.files import KEYS_PER_FILE, File, list_files, with_compressed
 from shardline.sources.formats.line_values import BLANK, JsonValues, TextValues
-from shardline.sources.formats.newlines import Charset, choose_charset, normal_encoding, split_lines
+from shardline.sources.formats.newlines import Charset, choose_charset, normal_encoding, split_lines, whole_lines
 from shardline.sources.formats.newlines import Lines as Batch
+from shardline.sources.formats.offsets import check_index, with_index
 from shardline.sources.formats.places import PlacedKey
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
@@ -33,7 +35,7 @@ _COUNT_LOCAL, _COUNT_REMOTE = 1 << 30, 1 << 26
 class Lines(Format):
     """The lines of text files, as strings without their endings. LF, CRLF and a lone CR end a line.
 
-    Readers divide a file by byte range, unless it is compressed. The count is not known, so there is no `len()`.
+    Readers divide a file by byte range, unless it is compressed. There is a `len()` once the files are indexed.
 
     Args:
         urls: As for `sl.shards`. A folder gives its .txt and .text files, compressed or not.
@@ -41,6 +43,7 @@ class Lines(Format):
         keep_blank: Keep lines that are empty or only white space.
         check_format: Refuse a file that looks like something else, such as an HTML page or a Git LFS pointer.
         part_bytes: The unit that is dealt and shuffled. By default 1/256 of all the bytes, from 64 kB to 16 MB.
+        index: Where `shardline index` has put the index: True for beside the files, or a folder. False uses none.
         options: `seed`, `rank`, `world_size`, `lanes`, `group`, `nodes`, `cache`, `storage_options`,
             `transport`, `on_error` and `limits`, as for `sl.shards`.
 
@@ -54,14 +57,16 @@ class Lines(Format):
     keep_blank: bool = False
     check_format: bool = True
     part_bytes: int | None = None
+    index: bool | str | os.PathLike[str] = True
 
     suffixes = with_compressed(".txt", ".text")
 
     def __post_init__(self) -> None:
         check_count("part_bytes", 1 if self.part_bytes is None else self.part_bytes)
+        check_index(self.index)
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
-        return open_lines(storage, urls, limits=storage.limits, **vars(self))
+        return with_index(open_lines(storage, urls, limits=storage.limits, **_reading(self)), self.index, known)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,14 +85,20 @@ class JsonLines(Format):
     encoding: str | None = None
     check_format: bool = True
     part_bytes: int | None = None
+    index: bool | str | os.PathLike[str] = True
 
     suffixes = with_compressed(".jsonl", ".ndjson", ".json")
 
     def __post_init__(self) -> None:
         check_count("part_bytes", 1 if self.part_bytes is None else self.part_bytes)
+        check_index(self.index)
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
-        return open_jsonl(storage, urls, limits=storage.limits, **vars(self))
+        return with_index(open_jsonl(storage, urls, limits=storage.limits, **_reading(self)), self.index, known)
+
+
+def _reading(options: Format) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name != "index"}
 
 
 def open_lines(
@@ -163,6 +174,8 @@ class _Part(NamedTuple):
 class _LinesCatalog(ScannedCatalog):
     """A cursor is the key that the next line would have."""
 
+    lead = 4  # the longest newline
+
     def __init__(
         self,
         storage: Storage,
@@ -177,7 +190,7 @@ class _LinesCatalog(ScannedCatalog):
         total = sum(file.size or 0 for file, _ in listed)
         step = options.part_bytes or min(max(total // _PARTS, _SMALLEST_PART), _LARGEST_PART)
         super().__init__(storage, [file for file, _ in listed], facts | {"part_bytes": step})
-        self._options = options
+        self._options, self._charsets = options, [charset for _, charset in listed]
         self._parts: list[_Part] = []
         for file, charset in listed:
             if charset is None or not file.size:
@@ -196,8 +209,25 @@ class _LinesCatalog(ScannedCatalog):
             return Catalog.progress(self, part, cursor)
         return min(max(cursor - file.first_key - start, 0) / max(int(self.sizes[part]), 1), 1.0)
 
+    def framing(self) -> dict[str, Any]:
+        return super().framing() | {"keep_blank": self._options.values.keep_blank, "encoding": self._options.encoding}
+
+    def parse_range(self, number: int, data: bytes, offset: int, start: int) -> Iterator[Run]:
+        file, charset = self.files[number], self._charsets[number]
+        if charset is None:
+            raise UsageError(f"{file.name} was indexed with check_format=False. Pass that to the source too.")
+        lines = whole_lines(data, offset, start, charset, file.size)
+        for batch in self._bounded(iter([lines]), _Part(file)):
+            yield self._run(file, batch, charset, self._placer(file, charset, start), 0)
+
+    def scan_file(self, number: int) -> Reading:
+        return self._scan(_Part(self.files[number]), 0)
+
     def scan(self, part: int, cursor: int) -> Reading:
-        file, charset, start, stop = chosen = self._parts[part]
+        return self._scan(self._parts[part], cursor)
+
+    def _scan(self, chosen: _Part, cursor: int) -> Reading:
+        file, charset, start, stop = chosen
         start = max(start, cursor - file.first_key)
         if charset is None:
             content, offset = Content(self.storage, file, self._options.limits), 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardline.sources.codecs.charset import sniff_charset
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats import _lines
 from shardline.sources.formats.content import CHUNK_BYTES
 from shardline.sources.hashing import Numbers
@@ -96,6 +96,19 @@ def split_lines(chunks: Iterator[bytes], offset: int, charset: Charset) -> Itera
     if size:
         data = b"".join(held)
         yield Lines(data, np.append(_line_starts(data, charset), size) + offset)
+
+
+def whole_lines(data: bytes, offset: int, start: int, charset: Charset, size: int | None) -> Lines:
+    """The lines from `start` on in `data`, which lies at `offset` in a file of `size` bytes.
+
+    `data` must hold the character before `start`, by which it is checked that a line begins there.
+    """
+    endings = tuple(ending.encode(charset.encoding) for ending in "\n\r")
+    before, data = data[: start - offset], data[start - offset :]
+    begins = start == charset.mark or before.endswith(endings)
+    if not begins or not (start + len(data) == size or data.endswith(endings)):
+        raise DataError("Its lines end in other places.")
+    return Lines(data, np.append(_line_starts(data, charset), len(data)) + start)
 
 
 def _line_starts(data: bytes, charset: Charset) -> Numbers:

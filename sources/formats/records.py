@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import CHUNK_BYTES, Content, ScannedCatalog, peek, skip
 from shardline.sources.formats.files import File, impostor, list_files, with_compressed
+from shardline.sources.formats.offsets import check_index, with_index
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
 
@@ -25,13 +27,15 @@ _DEFAULT_LIMITS = Limits()
 class Records(Format):
     """The records, as `bytes`, of files in which each follows its length; or the values of msgpack streams.
 
-    Nothing marks where a record starts, so readers divide the files, and a resume goes to a byte offset.
+    Nothing marks where a record starts, so readers divide the files, and a resume goes to a byte offset. Once they
+    are indexed, there is a `len()`, and records are shuffled in blocks.
 
     Args:
         urls: As for `sl.shards`. A folder gives its .rec, .records and .bin files, or its .msgpack, .mp and
             .msg files, compressed or not.
         prefix: The length's form, as `struct` writes it: "<" for little-endian or ">" for big-endian, then "B",
             "H", "I" or "Q" for 1, 2, 4 or 8 bytes. "msgpack" reads msgpack values, which need none.
+        index: Where `shardline index` has put the index: True for beside the files, or a folder. False uses none.
         options: As for `sl.lines`.
 
     >>> import pathlib
@@ -41,13 +45,17 @@ class Records(Format):
     """
 
     prefix: str = "<I"
+    index: bool | str | os.PathLike[str] = True
 
     suffixes = with_compressed(".rec", ".records", ".msgpack", ".mp", ".msg")
 
+    def __post_init__(self) -> None:
+        check_index(self.index)
+
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
         if self.prefix == "msgpack":
-            return open_msgpack(storage, urls, limits=storage.limits)
-        return open_records(storage, urls, prefix=self.prefix, limits=storage.limits)
+            return with_index(open_msgpack(storage, urls, limits=storage.limits), self.index, known)
+        return with_index(open_records(storage, urls, prefix=self.prefix, limits=storage.limits), self.index, known)
 
 
 def open_records(storage: Storage, urls: Urls, *, prefix: str = "<I", limits: Limits = _DEFAULT_LIMITS) -> Catalog:
@@ -101,12 +109,23 @@ class Framed(ScannedCatalog):
                 raise DataError(f"{file.name} is {problem}")
         elif not file.plain:
             chunks = skip(chunks, offset)
+        yield from self._parsed(file, chunks, offset)
+
+    def parse_range(self, number: int, data: bytes, offset: int, start: int) -> Iterator[Run]:
+        chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+        return self._parsed(self.files[number], chunks, start)
+
+    def _parsed(self, file: File, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
         for values, edges in self._parse(file, chunks, file.first_key + offset):
             if values:
-                yield Run(values, edges[:-1], edges[-1] - edges[0] + 64 * len(values), edges[1:])
+                damaged = any(issubclass(kind, DataError) for kind in set(map(type, values)))
+                yield Run(values, edges[:-1], edges[-1] - edges[0] + 64 * len(values), edges[1:], damaged)
 
     def _parse(self, file: File, chunks: Iterator[bytes], key: int) -> Iterator[tuple[list[Any], list[int]]]:
-        """Lists of values, each with their keys and then one more. The first value has `key`."""
+        """Lists of values, each with their keys and then one more. The first value has `key`.
+
+        A `DataError` may stand in the place of a value.
+        """
         raise NotImplementedError
 
 
