@@ -37,9 +37,9 @@ class ArrowFile(TableFile):
             raise ValueError("its footer lists a batch that is not there")
         self.groups = [Group(n, m.rows, m.stop - m.start, ()) for n, m in enumerate(messages) if m]
 
-    def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+    def _stored(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         ipc = require("pyarrow.ipc", "parquet")
-        fields = sorted(map(self.schema.names.index, self.columns or ()))
+        fields = sorted({self.schema.names.index(path[0]) for path in self.paths})
         options = ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         with source.for_pyarrow(mapped=True) as native:
             yield _validated(ipc.open_file(native, options=options).get_batch(group.number))
@@ -65,7 +65,7 @@ class ArrowStream(TableFile):
             schema = native.read_at(self._prelude[0][1] if self._prelude else 0, 0)
         self._set_schema(require("pyarrow.ipc", "parquet").open_stream(schema).schema)
 
-    def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+    def _stored(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         ipc = require("pyarrow.ipc", "parquet")
         with source.for_pyarrow(mapped=True) as native:
             start, stop = group.spans[0]
@@ -76,7 +76,8 @@ class ArrowStream(TableFile):
             else:
                 prelude = [native.read_at(end - at, at) for at, end in self._prelude if at < start]
                 batch = ipc.open_stream(b"".join([*prelude, body])).read_next_batch()
-            yield _validated(batch.select(self.columns) if self.columns else batch)
+            names = list(dict.fromkeys(path[0] for path in self.paths))
+            yield _validated(batch.select(names) if names else batch)
 
 
 def _validated(batch: Any) -> Any:

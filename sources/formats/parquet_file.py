@@ -24,7 +24,10 @@ class ParquetFile(TableFile):
             self._set_schema(reader.schema_arrow.remove_metadata())
             self.footer: Any = reader.metadata
             paths = reader.reader.column_paths
-        self._leaves = [number for number, path in enumerate(paths) if columns is None or path[0] in columns]
+        wanted = {()} if columns is None else set(self.paths)
+        self._leaves = [
+            n for n, path in enumerate(paths) if any(tuple(path[:k]) in wanted for k in range(len(path) + 1))
+        ]
         self.groups = [self._group(number) for number in range(self.footer.num_row_groups)]
 
     def selecting(self, source: Source, columns: Sequence[str]) -> TableFile:
@@ -43,7 +46,7 @@ class ParquetFile(TableFile):
         nbytes = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
         return Group(number, facts.num_rows, nbytes, spans if small else ())
 
-    def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+    def _stored(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         buffer = 0 if group.spans else max(1 << 16, _HELD_BYTES // max(8, len(self._leaves)))
         with source.for_pyarrow() as native:
             reader = require("pyarrow.parquet", "parquet").ParquetFile(
@@ -54,4 +57,4 @@ class ParquetFile(TableFile):
                 page_checksum_verification=True,
             )
             # pyarrow's threads must not call into Python: they hang an interpreter that is exiting.
-            yield from reader.iter_batches(rows, [group.number], self.columns, use_threads=source.is_local)
+            yield from reader.reader.iter_batches(rows, [group.number], self._leaves, use_threads=source.is_local)

@@ -14,6 +14,7 @@ from shardline.sources.formats.files import File
 from shardline.sources.storage import ByteStream, Storage
 
 Span = tuple[int, int]
+Path = tuple[str, ...]  # a column's name, and then those of fields in its structs
 
 
 class Group(NamedTuple):
@@ -36,12 +37,25 @@ class TableFile:
 
     groups: list[Group]
     schema: Any  # of all its columns, also those that are not selected
+    paths: list[Path]  # of the selected columns; empty if all are
 
     def __init__(self, file: File, columns: Sequence[str] | None) -> None:
         self.file, self.columns = file, columns
 
     def batches(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
         """The group's selected columns as record batches, of about `rows` rows where there is a choice."""
+        pyarrow = require("pyarrow", "parquet")
+        if self.columns is not None and not self.columns:
+            for start in range(0, group.rows, rows):
+                yield pyarrow.record_batch({"": pyarrow.nulls(min(rows, group.rows - start))}).select([])
+            return
+        for batch in self._stored(source, group, rows):
+            if any(len(path) > 1 for path in self.paths):
+                batch = pyarrow.record_batch([_field_at(batch, path) for path in self.paths], self.columns)
+            yield batch
+
+    def _stored(self, source: Source, group: Group, rows: int) -> Iterator[Any]:
+        """`batches`, with the fields of structs still in those."""
         raise NotImplementedError
 
     def selecting(self, source: Source, columns: Sequence[str]) -> TableFile:
@@ -53,7 +67,28 @@ class TableFile:
 
     def _set_schema(self, schema: Any) -> None:
         self.schema = schema
-        check_columns(self.file.name, self.columns or (), schema.names)
+        fields = named_fields(schema) if self.columns else {}
+        check_columns(self.file.name, self.columns or (), list(fields))
+        self.paths = [fields[column][0] for column in self.columns or ()]
+
+
+def named_fields(schema: Any) -> dict[str, tuple[Path, Any]]:
+    """The path and type of each column, and of each field of a struct, as "meta.width". The shallowest has a name."""
+    is_struct, named = require("pyarrow", "parquet").types.is_struct, {}
+    found: list[tuple[Path, Any]] = [((field.name,), field.type) for field in schema]
+    for path, kind in found:
+        if (name := ".".join(path)) not in named:
+            named[name] = path, kind
+        if is_struct(kind):
+            found.extend(((*path, field.name), field.type) for field in kind)
+    return named
+
+
+def _field_at(batch: Any, path: Path) -> Any:
+    array = batch.column(path[0])
+    for name in path[1:]:
+        array = array.flatten()[array.type.get_all_field_indices(name)[0]]  # null where the struct is
+    return array
 
 
 def check_columns(table: str, wanted: Iterable[str], names: list[str]) -> None:

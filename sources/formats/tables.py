@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardline.sources.arguments import check_count
+from shardline.sources.arguments import check_choice, check_count
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
@@ -18,9 +18,11 @@ from shardline.sources.formats.arrow_file import FILE_MAGIC, STREAM_MAGIC, Arrow
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.column_types import common_type, converted
 from shardline.sources.formats.columns import column_batches
-from shardline.sources.formats.files import File, describe_files, impostor, list_files
+from shardline.sources.formats.files import KEYS_PER_FILE, File, describe_files, impostor, list_files
 from shardline.sources.formats.parquet_file import ParquetFile
-from shardline.sources.formats.table_file import Group, Source, TableFile, naming
+from shardline.sources.formats.partitions import Located, find_tables, partition_columns
+from shardline.sources.formats.searching import LISTED
+from shardline.sources.formats.table_file import Group, Source, TableFile, named_fields, naming
 from shardline.sources.hashing import Numbers, digest
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, Urls
@@ -39,10 +41,14 @@ class Parquet(Format):
 
     Args:
         urls: As for `sl.shards`. A folder gives its .parquet, .parq, .pq, .arrow, .arrows, .feather and .ipc files.
+            If it has none itself, its subfolders are searched.
         columns: The columns to give, in this order. No others are fetched, except from an Arrow stream.
+            "meta.width" is a field of the struct `meta`, unless a column has that very name.
         batch_rows: Give dicts of columns of this many rows, which is far faster than rows. The last of each
             row group has the remainder. Numbers and booleans are NumPy arrays; any other column is a list,
             as is one that has a null in that batch.
+        partitions: Whether folders such as `year=2024` give columns. By default, those below a folder that you
+            name do, and those that a pattern's files are in. True also takes them from single files' paths.
         options: As for `sl.lines`.
 
     >>> import pyarrow, pyarrow.parquet
@@ -53,18 +59,25 @@ class Parquet(Format):
 
     columns: Sequence[str] | None = None
     batch_rows: int | None = None
+    partitions: bool | None = None
 
     suffixes = SUFFIXES
 
     def __post_init__(self) -> None:
         check_count("batch_rows", 1 if self.batch_rows is None else self.batch_rows)
+        check_choice("partitions", self.partitions, [None, True, False])
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
         return open_parquet(storage, urls, **vars(self))
 
 
 def open_parquet(
-    storage: Storage, urls: Urls, *, columns: Sequence[str] | None = None, batch_rows: int | None = None
+    storage: Storage,
+    urls: Urls,
+    *,
+    columns: Sequence[str] | None = None,
+    batch_rows: int | None = None,
+    partitions: bool | None = None,
 ) -> Catalog:
     """List Parquet files, and Arrow files and streams, which are told apart by content. Counts are exact.
 
@@ -79,6 +92,7 @@ def open_parquet(
             the remainder. Numbers and booleans are writable NumPy arrays, with a further axis for a list
             of fixed size. Other lists of numbers are lists of arrays. Any other column is a list of Python
             values, as is one that has a null in that batch: an integer never turns into a float.
+        partitions: As for `sl.parquet`.
     """
     if batch_rows is not None and (not isinstance(batch_rows, int | np.integer) or batch_rows < 1):
         raise UsageError(f"batch_rows must be a whole number from 1 up, not {batch_rows!r}.")
@@ -87,16 +101,21 @@ def open_parquet(
         if not columns:
             raise UsageError("columns is empty. Name at least one, or pass None for all.")
     require("pyarrow", "parquet")
-    room = [_KEPT_FOOTER_BYTES]
+    room, found = [_KEPT_FOOTER_BYTES], find_tables(storage, urls, SUFFIXES, partitions)
+    from_folders = partition_columns(found)
 
     def inspect(file: File, head: bytes) -> TableFile:
-        table = open_table(storage, file, head, columns)
+        table = open_table(storage, file, head, columns and [name for name in columns if name not in from_folders])
+        stored = columns and [name for name in columns if name not in from_folders or name in table.schema.names]
+        if stored != table.columns:  # A file's own column wins over its folder's.
+            with naming(file.name):
+                table = table.selecting(Source(storage, file), stored or [])
         if isinstance(table, ParquetFile):
             room[0] -= table.footer.serialized_size
             table.footer = table.footer if room[0] >= 0 else None
         return table
 
-    return _Tables(storage, list_files(storage, urls, SUFFIXES, inspect), columns, batch_rows)
+    return _Tables(storage, list_files(storage, found, LISTED, inspect), columns, batch_rows, found, from_folders)
 
 
 def open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str] | None) -> TableFile:
@@ -146,8 +165,15 @@ class _Tables(Catalog):
     counts: Numbers
 
     def __init__(
-        self, storage: Storage, tables: list[TableFile], columns: Sequence[str] | None, batch_rows: int | None
+        self,
+        storage: Storage,
+        tables: list[TableFile],
+        columns: Sequence[str] | None,
+        batch_rows: int | None,
+        urls: list[Located],
+        from_folders: dict[str, Any],
     ) -> None:
+        self._from_folders, self._is_searched = from_folders, any(url.is_searched for url in urls)
         self._storage, self._columns, self._files = storage, columns, [table.file for table in tables]
         self._batched, self._unit = batch_rows is not None, int(batch_rows or 1)
         self._parts = []
@@ -159,11 +185,13 @@ class _Tables(Catalog):
                 key += group.rows
         self.names = [table.file.name for table, _, _ in self._parts]
         self.counts = np.array([-(-group.rows // self._unit) for _, group, _ in self._parts], np.int64)
-        self.urls = [file.url for file in self._files]
+        self.urls = urls
         self.nbytes = sum(file.size or 0 for file in self._files)
 
     def describe(self) -> dict[str, Any]:
         rows = [group.rows for _, group, _ in self._parts]
+        # States from before folders gave columns must still fit what patterns name.
+        folders = [[name, values.to_pylist()] for name, values in self._from_folders.items() if self._is_searched]
         return {
             "format": "table",
             **describe_files(self._files),
@@ -171,7 +199,13 @@ class _Tables(Catalog):
             "groups": digest(rows),
             "columns": self._columns and digest(self._columns),
             "batch_rows": self._unit if self._batched else None,
+            **({"partitions": digest(folders)} if folders else {}),
         }
+
+    def _constants(self, table: TableFile) -> dict[str, Any]:
+        """The values, as pyarrow's scalars, that a file has from its folders."""
+        number = table.file.first_key // KEYS_PER_FILE
+        return {name: values[number] for name, values in self._from_folders.items() if name not in table.schema.names}
 
     def keys(self, part: int, rows: Numbers) -> list[Any]:
         return list((self._parts[part][2] + rows * self._unit).tolist())
@@ -184,8 +218,9 @@ class _Tables(Catalog):
         """For each column: its types, each with a file in which it has that type."""
         types: dict[str, dict[Any, str]] = {}
         for table in dict.fromkeys(table for table, _, _ in self._parts):
-            for field in table.schema:
-                types.setdefault(field.name, {}).setdefault(field.type, table.file.name)
+            kinds = {name: kind for name, (_, kind) in named_fields(table.schema).items()}
+            for name, kind in (kinds | {name: value.type for name, value in self._constants(table).items()}).items():
+                types.setdefault(name, {}).setdefault(kind, table.file.name)
         return types
 
     def column(self, name: str, parts: range) -> Any:
@@ -195,7 +230,9 @@ class _Tables(Catalog):
             files.setdefault(table, []).append(group)
 
         def read(table: TableFile) -> list[Any]:
-            if name not in table.schema.names:
+            if name in (constants := self._constants(table)):
+                return [pyarrow.repeat(constants[name].cast(kind), group.rows) for group in files[table]]
+            if name not in named_fields(table.schema):
                 return [pyarrow.nulls(group.rows, kind) for group in files[table]]
             batches = read_groups(self._storage, table, [name], [group.number for group in files[table]])
             return [converted(batch[name], kind, name, table.file.name) for batch in batches]
@@ -223,12 +260,15 @@ class _Tables(Catalog):
         # A footer understates repeated strings, so the rows are capped as well.
         samples = max(1, min(budget * group.rows // max(group.nbytes, 1), budget // 32) // self._unit)
         rows = min(samples * self._unit, group.rows)
+        constants = [pair for pair in self._constants(table).items() if pair[0] in (self._columns or pair[:1])]
         with naming(f"{table.file.name}, row group {group.number}"), closing(source):
             for number, batch in enumerate(_regular(table.batches(source, group, rows), rows, group.rows)):
                 first = number * samples
                 low, high = np.searchsorted(wanted, [first, first + samples])
                 if low < high:
                     chosen = wanted[low:high]
+                    for name, value in constants:
+                        batch = batch.append_column(name, require("pyarrow", "parquet").repeat(value, len(batch)))
                     nbytes = batch.nbytes * len(chosen) // -(-len(batch) // self._unit)
                     cursors = (chosen + 1).tolist() if with_cursors else ()
                     yield Run(self._values(batch, chosen - first), self.keys(part, chosen), nbytes, cursors)
