@@ -27,9 +27,12 @@ def register(name: str, kind: type[Format]) -> Callable[..., Pipeline]:
         raise UsageError(f"register takes a subclass of sl.formats.Format, not {kind!r}.")
     if name in shardline._HOMES or not name.isidentifier():
         raise UsageError(f"A format needs a name that is a Python identifier and is not in use, unlike {name!r}.")
-    source = _builder(name, kind)
     _registered[name] = kind
-    return source
+    try:
+        return builder(name)
+    except UsageError:
+        del _registered[name]
+        raise
 
 
 def names() -> list[str]:
@@ -50,7 +53,8 @@ def builder(name: str) -> Callable[..., Pipeline]:
     """The source of one of them."""
     if name not in names():
         raise AttributeError(f"There is no format {name!r}.")
-    return _builder(name, named(name))
+    kind: Any = named(name)
+    return _builder(name, kind)
 
 
 @cache

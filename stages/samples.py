@@ -82,10 +82,14 @@ class FlatMap(_Calling):
     many = True
 
     def apply(self, value: Any) -> list[Any]:
-        results = self.function(value)
+        return list(self.results(value))
+
+    def results(self, value: Any) -> Iterable[Any]:
+        """What the function gives, which may be a generator that has not begun."""
+        results: Iterable[Any] = self.function(value)
         if isinstance(results, (Mapping, str, bytes)):
             raise UsageError(f"flat_map's function must give a list of items, not one {type(results).__name__}.")
-        return list(results)
+        return results
 
 
 @dataclass(frozen=True, eq=False, repr=False)

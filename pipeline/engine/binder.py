@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from shardline.engine.operators.base import Operator
@@ -138,7 +139,7 @@ class _Rereader:
     def __init__(self, binder: Binder, state: State, history: History) -> None:
         self._binder, self._state, self._history, self._plans = binder, state, history, dict[str, Plan]()
 
-    def items(self, remnant: list[Any], filters: bool = True) -> Items:
+    def items(self, remnant: list[Any], filters: bool = True) -> Iterator[Items]:
         """Its items. If it `filters`, those whose keys have been dropped are holes."""
         (where, position, carried, origin, notes), state = remnant, self._state
         _, layout, settings, shape, is_outdated = next(each for each in state.carry[1] if each[0] == origin)
@@ -156,8 +157,9 @@ class _Rereader:
             m for number, m in enumerate(self._binder.runtime.meters) if number not in self._binder.runtime.sources
         ]
         skips = [meter.skips for meter in meters]
+        pieces = operator.pieces_held_at(position)
         try:
-            items = operator.held_at(position)
+            first = list(islice(pieces, 1))
         except StateError:
             if not is_outdated:
                 raise
@@ -167,11 +169,12 @@ class _Rereader:
                 "for a while before you remove it."
             )
             warnings.warn(message, ShardlineWarning, stacklevel=1)
-            return Items.join([])
+            return
         finally:
             for meter, before in zip(meters, skips):
                 meter.skips = before
-        return self._without_dropped(items) if is_outdated and filters else items
+        for items in chain(first, pieces):
+            yield self._without_dropped(items) if is_outdated and filters else items
 
     def _without_dropped(self, items: Items) -> Items:
         runtime, asked = self._binder.runtime, defaultdict[tuple[int, Any], set[Any]](set)

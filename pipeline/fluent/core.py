@@ -178,7 +178,10 @@ class CoreMethods(Chain):
         return self.compose(stages.MapTuple(functions, on_error=on_error))
 
     def flat_map(self: Self, function: Callable[[Any], Iterable[Any]], *, on_error: OnError | None = None) -> Self:
-        """Replace each item by all the items that `function(item)` gives."""
+        """Replace each item by all the items that `function(item)` gives.
+
+        A generator of over 1,024 items or 16 MB is streamed. If it then fails, what it has given stays given.
+        """
         return self.compose(stages.FlatMap(function, on_error=on_error))
 
     def select(self: Self, predicate: Callable[[Any], object], *, on_error: OnError | None = None) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,9 @@ from shardline.stages.base.items import Items
 
 Input = Callable[[Reader], "Operator"]
 """Binds one of a node's inputs."""
+
+OPEN_ENDED = -1
+"""How many items an operator holds, if they are the rest of a generator."""
 
 _WORRYING = 10_000
 
@@ -142,6 +145,10 @@ class Operator:
         """If it can hold items: those that it holds at `at`, read again."""
         raise NotImplementedError
 
+    def pieces_held_at(self, at: Position) -> Iterator[Items]:
+        """The same, in several pieces if they are `OPEN_ENDED`."""
+        yield self.held_at(at)
+
     def leave_held(self, at: Position, count: int | None, left: Leftovers) -> None:
         """Note a remnant: the `count` items that `held_at(at)` gives."""
         reader, node = self.reader, self.node
@@ -154,7 +161,8 @@ class Operator:
             carried = reader.carry and reader.carry.to_json(self.share_at(at), path_key(reader))
             # If a source that has ended is removed, only what `holding` adds can show where it ended.
             remnant = [whereabouts(self), at if repr(END) in repr(at) else bare(at), carried]
-            left.records.append(["held", carry_key(node, reader, "held"), [remnant, 0, count]])
+            name = "open" if count == OPEN_ENDED else "held"  # The rest of a generator is dealt as one item.
+            left.records.append(["held", carry_key(node, reader, name), [remnant, 0, abs(count)]])
 
     def open(self, at: Position = None) -> Stream:
         """A stream of everything after `at`."""

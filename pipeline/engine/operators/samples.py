@@ -5,19 +5,21 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
-from shardline.engine.operators.base import Input, Operator, Stream, as_check, leave
+from shardline.engine.operators.base import OPEN_ENDED, Input, Operator, Stream, as_check, leave
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import After, Chunk, Chunks, Position, held, holding
 from shardline.engine.running.executors import Task
 from shardline.engine.running.faults import settle
+from shardline.engine.running.flows import SHORT_ITEMS, Place
 from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
 from shardline.sources.hashing import Numbers, Seeds
 from shardline.stages.base.items import Items
@@ -45,7 +47,7 @@ class Samples(Operator):
     """A position is upstream's, unless a step can make several items of one.
 
     It is then [upstream's before the open item, the items given of it], and if one is open, a check of those and
-    what `holding` adds.
+    what `holding` adds. Of a long generator, `OPEN_ENDED` items are held, and the check is of those that were given.
     """
 
     def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
@@ -66,22 +68,34 @@ class Samples(Operator):
         with self.open(at[:-1]) as stream:
             return stream.take(at[-1])
 
-    def chunks(self, at: Position) -> Chunks:
+    def pieces_held_at(self, at: Position) -> Iterator[Items]:
+        if at[-1] != OPEN_ENDED:
+            yield self.held_at(at)
+            return
+        with closing(self.chunks(at[:-1], only_open=True)) as chunks:
+            yield from (chunk.items for chunk in chunks)
+
+    def chunks(self, at: Position, only_open: bool = False) -> Chunks:
         expands = self.node.expands
         position, given, *saved = held(at)[0] if at and expands else (at, 0)
         with self.upstream.open(position) as stream:
-            for after, count, outcome, error in self._outcomes(stream):
+            for after, count, outcome, error in self._outcomes(stream, given, only_open):
                 items, origins, made = outcome.items, outcome.origins, outcome.made if expands else None
+                place = outcome.place
+                resumes_flow = bool(given and place and place.origin == 0)
+                given -= place.before if place and resumes_flow else 0
                 if not items:
                     chunk = Chunk.empty(count)
                 elif origins is None:
                     chunk = Chunk(items, after)
                 elif made:
-                    chunk = Chunk(items[given:], partial(_after_part, after, *made, given))
+                    chunk = Chunk(items[given:], partial(_after_part, after, *made, place, given))
                 else:
                     chunk = Chunk(items, partial(_after, after, origins))
-                if saved and (items or not error) and (not made or saved.pop() != _check(*made, 0)):
-                    break
+                if saved and (items or not error):
+                    found = made and (_mark(made[1], given - 1) if resumes_flow else _check(*made, 0))
+                    if saved.pop() != found:
+                        break
                 yield chunk
                 if error is not None:
                     raise error
@@ -92,7 +106,9 @@ class Samples(Operator):
                     return
         raise self.changed("what was made of the item that was open")
 
-    def _outcomes(self, stream: Stream) -> Iterator[tuple[After, int, Outcome, BaseException | None]]:
+    def _outcomes(
+        self, stream: Stream, given: int, only_one: bool
+    ) -> Iterator[tuple[After, int, Outcome, BaseException | None]]:
         """For each task: its positions, its size, its outcome, and the error to raise after its items."""
         node, reader, place = self.node, self.reader, self.node.placement
         steps = (*node.member_steps, *node.steps)
@@ -105,6 +121,8 @@ class Samples(Operator):
         who = (reader.number, reader.readers)
         program = Program(calls[members:], member_calls, place.limits, who, room, node.leaves_unfinished)
         executor, running = reader.runtime.executors.get(node, reader.plan), deque[_Running]()
+        # Workers that are ahead of their turn are to have as much to do as they can hold.
+        program = program._replace(piece_items=SHORT_ITEMS * (8 if executor.size else 1))
         meter, seconds = reader.runtime.meters[node.number], max(step.work.task_seconds for step in steps)
         # A live source must not be asked for items before they are wanted.
         gathers = any(step.work.gathers for step in steps) and (executor.size > 0 or not node.promises.live_source)
@@ -120,17 +138,17 @@ class Samples(Operator):
                 if added >= 2 and running[0].task.outcome:
                     break
                 start = time.perf_counter()
-                chunk, error = stream.gather(self._size, gathers)
+                chunk, error = stream.gather(1 if given else self._size, gathers)
                 if chunk:
                     if gathers and (waited := time.perf_counter() - start) > _LONGEST_GATHERING:
                         self._size = max(int(len(chunk.items) * _LONGEST_GATHERING / waited / 2), 1)
                     size, nbytes = len(chunk.items), chunk.items.nbytes
                     self._item_bytes = max(self._item_bytes, nbytes / size)
-                    running.append(
-                        _Running(executor.submit(program, chunk.items), program, chunk.after, size, nbytes, None)
-                    )
+                    # The last item that was given is made again, for its check.
+                    own, given = program._replace(passed=given - 1) if given else program, 0
+                    running.append(_Running(executor.submit(own, chunk.items), own, chunk.after, size, nbytes, None))
                     added, under_way = added + 1, under_way + size
-                ended = not chunk or error is not None
+                ended = not chunk or error is not None or only_one
                 del chunk
             if not running:
                 break
@@ -140,7 +158,9 @@ class Samples(Operator):
             fault = self._account(outcome) or first.error
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
                 calls = first.program.calls[rest.call :]
-                part = first.program._replace(calls=calls, origins=rest.origins, made=rest.made)
+                part = first.program._replace(
+                    calls=calls, origins=rest.origins, made=rest.made, place=rest.place, flow=rest.flow, passed=0
+                )
                 task, size = executor.submit(part, rest.items), len(rest.items)
                 running.appendleft(_Running(task, part, first.after, size, rest.items.nbytes, fault))
                 under_way, fault = under_way + size, None
@@ -181,13 +201,21 @@ def _after(after: After, origins: Numbers, taken: int) -> Position:
     return after(int(origins[taken - 1]) + 1)
 
 
-def _after_part(after: After, origins: Numbers, ids: Seeds, given: int, taken: int) -> Position:
+def _after_part(after: After, origins: Numbers, ids: Seeds, place: Place | None, given: int, taken: int) -> Position:
     last = given + taken - 1
     origin = int(origins[last])
+    if place and place.origin == origin and not (place.is_last and last + 1 == len(origins)):
+        count = place.before + last + 1 - int(np.searchsorted(origins, origin))
+        return holding([after(origin), count, _mark(ids, last)], OPEN_ENDED, after(origin + 1))
     if last + 1 == len(origins) or origins[last + 1] != origin:
         return [after(origin + 1), 0]
     start, stop = np.searchsorted(origins, [origin, origin + 1]).tolist()
     return holding([after(origin), last + 1 - start, _check(origins, ids, origin)], stop - last - 1, after(origin + 1))
+
+
+def _mark(ids: Seeds, last: int) -> str:
+    """The check of a long generator's items up to one. The id of each depends on all before it."""
+    return as_check(ids[last] if 0 <= last < len(ids) else 0)
 
 
 def _check(origins: Numbers, ids: Seeds, origin: int) -> str:

@@ -8,7 +8,7 @@ holds its own share, as a `Carry`, and nothing of the others'.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,10 +44,10 @@ class Carry:
         pool: While the rest is being dealt: all lanes' records, by key.
         editions: While it is being dealt: by a source's name, the edition in which the records were made.
         revised: While it is being dealt: facts that are to take the place of others afterwards.
-        reread: Gives the items of a remnant.
+        reread: Gives the items of a remnant, in pieces.
     """
 
-    reread: Callable[[Any], Items]
+    reread: Callable[[Any], Iterator[Items]]
 
     def __init__(self, facts: Any = (), shares: Any = (), pool: dict[str, Any] | None = None) -> None:
         self.facts: dict[str, Any] = dict(facts)

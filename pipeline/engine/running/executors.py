@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from shardline.engine.planning.plan import Node, Plan
+from shardline.engine.running.flows import Elsewhere
 from shardline.engine.running.program import SLICE, Outcome, Program, Runner
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.errors import UsageError, WorkerError
@@ -172,6 +173,7 @@ class Processes(_Pool):
         self._may_stand_in = parallel.mode == "auto" and parallel.init is None
         self._stand_in: tuple[Runner, Watchdog] | None = None
         self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
+        self._turns = [threading.Lock() for _ in range(self.size)]
 
     def _pickled(self) -> tuple[list[Any], bytes]:
         try:
@@ -222,10 +224,17 @@ class Processes(_Pool):
         self._workers.started.wait()
         if not (request := task.claim()):
             return
+        if isinstance(flow := request[0][0].flow, Elsewhere) and flow.worker is not None:
+            number = flow.worker  # A generator goes on where it was begun.
         try:
-            outcome: Outcome = self._workers.call(number, request)
+            with self._turns[number]:
+                outcome: Outcome = self._workers.call(number, request)
         except UsageError as error:
             raise UsageError(f'{error} Try mode="threads".') from error.__cause__
+        outcome.rests[:] = [
+            rest._replace(flow=rest.flow._replace(worker=number)) if isinstance(rest.flow, Elsewhere) else rest
+            for rest in outcome.rests
+        ]
         for report in outcome.reports:
             report.faults[:] = [fault._replace(error=fault.error.rebuilt()) for fault in report.faults]  # type: ignore[attr-defined]
         self._deliver(task, outcome)

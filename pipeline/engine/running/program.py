@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardline.engine.running.faults import Fault
+from shardline.engine.running.flows import SHORT_ITEMS, Elsewhere, Flow, Piece, Place, begun
 from shardline.engine.running.watchdog import Busy
 from shardline.sources.errors import is_fatal
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.sources.limits import Limits
 from shardline.stages.base.buffers import BatchBuffers, BufferPool, Group, Work
-from shardline.stages.base.credits import divided
+from shardline.stages.base.credits import divided, source_of
 from shardline.stages.base.items import HOLE, Items, as_list, filled
 from shardline.stages.base.randomness import Scope
 from shardline.stages.base.stage import PartlyDone, parts
 from shardline.stages.base.values import fingerprint, fingerprints, key_in, size_of
 from shardline.stages.batch import Collate, gives_batches
-from shardline.stages.samples import Select
+from shardline.stages.samples import FlatMap, Select
 
 TASK_BYTES = 16 << 20
 """About the most that one chunk of new values holds. Lanes and mixed sources share it."""
@@ -53,6 +54,9 @@ class Program(NamedTuple):
     User code that has made `room` bytes stops there, and leaves the other items to another task. That task has
     their `origins` (for each, the number of the first task's item that it came from) and their part of `made`.
     With `unfinished`, the batches' images are left for `to_device` to normalise.
+
+    A long generator gives a piece of up to `piece_items`, and leaves its `flow` to another task. `place` says so of
+    the last items that were `made`. At a resume, so many items of the first generator are `passed` over.
     """
 
     calls: list[Call]
@@ -63,6 +67,10 @@ class Program(NamedTuple):
     unfinished: bool = False
     origins: Numbers | None = None
     made: Made | None = None
+    place: Place | None = None
+    flow: Flow | Elsewhere | None = None
+    piece_items: int = SHORT_ITEMS
+    passed: int = 0
 
 
 class Report(NamedTuple):
@@ -81,6 +89,8 @@ class Rest(NamedTuple):
     items: Items
     origins: Numbers
     made: Made | None = None
+    place: Place | None = None
+    flow: Flow | Elsewhere | None = None
 
 
 @dataclass
@@ -93,6 +103,7 @@ class Outcome:
     items: Items
     origins: Numbers | None = None
     made: Made | None = None
+    place: Place | None = None
     reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
 
@@ -157,7 +168,7 @@ class Runner:
         start: int = 0,
     ) -> Outcome:
         """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
-        outcome = Outcome(items, origins, program.made)
+        outcome = Outcome(items, origins, program.made, program.place)
         for index, call in enumerate(calls):
             if not outcome.items:
                 break
@@ -169,10 +180,14 @@ class Runner:
                 done, origins = len(values), _origins(items, outcome.origins)
                 if not faults or (call.skips and not is_fatal(faults[-1].error)):
                     made = outcome.made and (outcome.made[0][done:], outcome.made[1][done:])
-                    outcome.rests.append(Rest(index, items[done:], origins[done:], made))
+                    outcome.rests.append(Rest(index, items[done:], origins[done:], made, outcome.place))
                 outcome.items, outcome.origins = items[:done], origins[:done]
             if faults and not call.skips:
                 outcome.rests.clear()  # They lie beyond the fault.
+            if values and isinstance(piece := values[-1], Piece):
+                origins = _origins(outcome.items, outcome.origins)[-1:]
+                outcome.place = Place(int(origins[0]), piece.before, piece.rest is None)
+                outcome.rests += [Rest(index, outcome.items[-1:], origins, flow=piece.rest)] * bool(piece.rest)
             if stage.many or (faults and not (call.skips and call.leaves_holes)):  # type: ignore[attr-defined]
                 _rearrange(outcome, values, faults, stage)
                 buffers = None
@@ -195,23 +210,35 @@ class Runner:
                     return _apply_around(holes, stage, values, work, call.skips)
             except Exception:
                 pass  # The loop below finds the sample.
-        results, faults, apply = list[Any](), [], stage.apply
+        results, faults = list[Any](), []
         # A batch is one piece of work, however large.
         room, weighs = program.room, not program.member_calls and len(values) > 1
         scope = Scope(self._seeds_globals and stage.runs_user_code and stage.seeded, work.limits, program.reader)
-        scope.grouped = self._grouped(call.number)
-        with scope.entered(), Busy(owner, lambda: [scope.label]):
+        scope.grouped, flow = self._grouped(call.number), None
+        if streams := type(stage) is FlatMap:
+            flow = program.flow.flow() if isinstance(program.flow, Elsewhere) else program.flow
+            scope, passed = flow.scope if flow else scope, program.flow.given if program.flow else program.passed
+
+            def take(value: Any) -> list[Any]:
+                own = flow or begun(stage.results(value), scope, passed * (not results))
+                return own.take(program.piece_items, program.room) if isinstance(own, Flow) else own
+
+        apply = take if streams else stage.apply
+        with scope.entered(again=streams), Busy(owner, lambda: [scope.label]):
             for value, seed, scope.label in zip(values, work.seeds.tolist(), work.labels):
                 if room < 0 and (origins is None or origins[len(results)] != origins[len(results) - 1]):
                     break
                 if holes and value is HOLE:
                     results.append([] if stage.many else HOLE)
                     continue
-                scope.reseed(seed)
+                if flow is None:
+                    scope.reseed(seed)
                 scope.item = value
                 try:
                     results.append(result := apply(value))
                     room -= weighs and result is not value and size_of(result)
+                    if streams and isinstance(result, Piece):  # The next items wait, and it keeps the scope.
+                        break
                 except Exception as error:
                     faults.append(Fault(len(results), scope.label, error))
                     results.append(HOLE)
@@ -269,15 +296,22 @@ def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage:
     items = outcome.items.pick(origins).holding([value for values in lists for value in values])
     if stage.many and not isinstance(stage, Select):
         repeats = np.arange(len(origins)) - (np.cumsum(counts) - counts)[origins]
-        ids = spread(spread(items.ids, counts[origins]), repeats)
+        piece: Piece | None = lists[-1] if lists and isinstance(lists[-1], Piece) else None
+        lists = lists[: len(lists) - (piece is not None)]
+        own, sizes = len(origins) - len(piece or ()), counts[origins]
+        repeats[own:], sizes[own:] = repeats[own:] + (piece.before if piece else 0), 0
+        ids = spread(spread(items.ids, sizes), repeats)
         if stage.runs_user_code:
             given = zip(lists, as_list(outcome.items.values))
             marks = [mark for made, item in given for mark in fingerprints([None if m is item else m for m in made])]
         else:
             marks = [0 if (key := key_in(value)) is None else fingerprint(key) for value in items.values]
-        if counts.max(initial=0) > 1:
+        marks += piece.marks.tolist() if piece else []
+        if counts.max(initial=0) > 1 or piece:
             credits = zip(as_list(outcome.items.credits), counts.tolist())
             items.own_credits = [part for credit, count in credits for part in divided(credit, count)]
+            if piece and piece.before:  # Its first piece has had the credit.
+                items.own_credits[own] = ~source_of(items.own_credits[own])
         items.own_ids = spread(ids, np.array(marks, np.uint64))
         items.seeds = np.where(repeats > 0, spread(items.seeds, -1 - repeats), items.seeds)
     outcome.items, outcome.origins = items, origins if outcome.origins is None else outcome.origins[origins]
