@@ -11,7 +11,7 @@ from typing import Any
 
 from shardline.sources.codecs.text import parse_json
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
-from shardline.tools.packing.naming import IMAGE_EXTENSIONS
+from shardline.sources.loose.naming import IMAGE_EXTENSIONS
 
 _MASK_NAME = re.compile(r"(^|[._ -])(masks?|seg|segm|segmentation|labels?|labelids|panoptic|instances?)[._ -]")
 _COORDINATES = re.compile(r"(^|_)(b?box(es)?|keypoints|landmarks|polygons?|segmentation)$", re.IGNORECASE)

@@ -170,7 +170,7 @@ def _is_folder(url: str, entries: Lister, ask: bool) -> bool:
 
 def _folder(url: str, suffixes: tuple[str, ...], entries: Lister) -> list[str]:
     listed = [entry for entry in entries(url) if not entry.name.startswith(".")]
-    names = [name for name, is_folder in listed if not is_folder and name.lower().endswith(suffixes or "")]
+    names = [name for name, is_folder, _ in listed if not is_folder and name.lower().endswith(suffixes or "")]
     if not names:
         below = " Its subfolders are not searched: end the URL with /**/* for that."
         raise NotFoundError(
@@ -207,7 +207,7 @@ def _descend(base: str, path: str, segments: list[str], entries: Lister) -> Iter
     if segment == "**":
         yield from _descend(base, path, rest, entries)
         rest = segments
-    for name, is_folder in listed:
+    for name, is_folder, _ in listed:
         hidden = name.startswith(".") and not segment.startswith(".")
         if hidden or not (name == segment or fnmatch.fnmatchcase(name, segment)):
             continue

@@ -170,7 +170,7 @@ class Storage:
         """
 
         def entries(folder: str) -> list[Entry]:
-            found = self._entries(folder)
+            found = self.entries(folder)
             if listings is not None:
                 listings[join(folder, "") or "./"] = {entry.name for entry in found}
             return found
@@ -247,7 +247,8 @@ class Storage:
         """False for a `pipe:` command and for standard input."""
         return not is_command(url)
 
-    def _entries(self, url: str) -> list[Entry]:
+    def entries(self, url: str) -> list[Entry]:
+        """A folder's files and folders, in natural order. A missing folder raises."""
         with self._live().calling() as session:
             entries = session.call(url, lambda backend, fresh: backend.entries(fresh))
         plain = {entry for entry in entries if entry.name not in ("", ".", "..") and "/" not in entry.name}
@@ -255,11 +256,11 @@ class Storage:
 
     def listdir(self, url: str) -> list[str]:
         """The URLs of a folder's files and folders, in natural order. A missing folder raises."""
-        return [join(url, entry.name) for entry in self._entries(url)]
+        return [join(url, entry.name) for entry in self.entries(url)]
 
     def walk(self, url: str) -> Iterator[str]:
         """The URLs of all files below a folder, in natural order."""
-        for name, is_folder in self._entries(url):
+        for name, is_folder, _ in self.entries(url):
             if is_folder:
                 yield from self.walk(join(url, name))
             else:

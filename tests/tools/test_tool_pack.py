@@ -14,8 +14,8 @@ from PIL import Image
 from tool_kit import by_shard, read_back, run, run_json, shard_paths, snapshot, write_files
 
 import shardline as sl
+from shardline.sources.loose.naming import unique_keys
 from shardline.sources.shards.shard_file import pack as encode
-from shardline.tools.packing.naming import unique_keys
 
 
 def pack(source, out, **options):
@@ -199,7 +199,7 @@ def test_a_listing_however_it_was_saved(photos, form):
         (b"PK\x03\x04", "workbook"),
         ("path,caption\nim/b.jpg,é".encode() + b"\xe9", "mixes encodings"),
         (parquet(ROWS)[:-9], "cut short"),
-        (parquet([{"path": "im/b.jpg", "blob": b"x"}]), "holds bytes"),
+        (parquet([{"path": "im/b.jpg", "blob": None}] * 40 + [{"path": "im/b.jpg", "blob": b"x"}]), "holds bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )

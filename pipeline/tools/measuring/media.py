@@ -11,10 +11,10 @@ from shardline.sources import image, video
 from shardline.sources.codecs import as_decoder
 from shardline.sources.errors import DataError
 from shardline.sources.limits import Limits
+from shardline.sources.loose.naming import IMAGE_EXTENSIONS
 from shardline.sources.media import sound
 from shardline.sources.media.ffmpeg import opened
 from shardline.stages.text.fields import name_in
-from shardline.tools.packing.naming import IMAGE_EXTENSIONS
 
 _VIDEOS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi"})
 _SOUNDS = frozenset({"wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "wma", "mka", "aiff", "aif"})

@@ -1,1 +1,1 @@
-"""Pack loose files into shards."""
+"""Pack loose files, or the samples of another format, into shards."""

@@ -18,10 +18,11 @@ class Stat(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One name in a folder."""
+    """One name in a folder, and a file's size if the listing tells it."""
 
     name: str
     is_folder: bool
+    size: int | None = None
 
 
 class Failure(Exception):

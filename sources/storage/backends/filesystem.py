@@ -151,7 +151,11 @@ class Filesystem(Backend):
         below = [info for info in listed if info["name"].strip("/") != path.strip("/")]
         if not below and any(info["type"] != "directory" for info in listed):
             raise Failure("it is a file, not a folder", status=404)
-        return [Entry(posixpath.basename(i["name"].rstrip("/")), i["type"] == "directory") for i in below]
+        sizes = [info.get("size") if info["type"] == "file" else None for info in below]  # a link's is its own
+        return [
+            Entry(posixpath.basename(info["name"].rstrip("/")), info["type"] == "directory", size)
+            for info, size in zip(below, sizes)
+        ]
 
     def remove(self, url: str) -> None:
         with self._using(url) as (filesystem, path):

@@ -124,26 +124,28 @@ class Hub(Web):
         place = self.pinned(url)
         if place.kind != "buckets":
             page = f"{self._api(place)}/tree/{quote(place.revision, safe='')}/{quote(place.path)}".rstrip("/")
-            return [Entry(path.rpartition("/")[2], is_folder) for path, is_folder in self._listed(page)]
+            return [entry._replace(name=entry.name.rpartition("/")[2]) for entry in self._listed(page)]
         # A bucket is listed by prefix, so asking for "train" also gives "train-old/a.tar".
         page = f"{self._api(place)}/tree/{quote(place.path, safe='')}".rstrip("/") + "?recursive=false"
         prefix, entries = place.path and place.path + "/", []
-        for path, is_folder in self._listed(page):
+        for path, is_folder, size in self._listed(page):
             if path.startswith(prefix):
                 name, deeper, _ = path.removeprefix(prefix).partition("/")
-                entries.append(Entry(name, is_folder or bool(deeper)))
+                entries.append(Entry(name, True) if is_folder or deeper else Entry(name, False, size))
         if prefix and not entries:
             raise Failure("no file has this prefix", status=404)
         return entries
 
-    def _listed(self, page: str) -> Iterator[tuple[str, bool]]:
-        """Each path on this page and the following ones, and whether it is a folder."""
+    def _listed(self, page: str) -> Iterator[Entry]:
+        """What is on this page and the following ones, named by whole paths."""
         seen = set()
         while page not in seen:
             seen.add(page)
             answer, text = self._text(page)
             try:
-                yield from [(entry["path"].rstrip("/"), entry["type"] == "directory") for entry in json.loads(text)]
+                yield from [
+                    Entry(e["path"].rstrip("/"), e["type"] == "directory", e.get("size")) for e in json.loads(text)
+                ]
             except (ValueError, TypeError, KeyError, AttributeError):
                 raise Failure("the answer is not a listing of the Hub. Check HF_ENDPOINT") from None
             following = re.search(r'<([^>]+)>\s*;\s*rel="?next', answer.headers.get("Link", ""))

@@ -165,7 +165,7 @@ class S3(Backend):
         skip, entries = len(query["Prefix"]), []
         while True:
             page = self._call(url, "list_objects_v2", keyed=False, **query)
-            entries += [Entry(item["Key"][skip:], False) for item in page.get("Contents", [])]
+            entries += [Entry(item["Key"][skip:], False, item.get("Size")) for item in page.get("Contents", [])]
             entries += [Entry(item["Prefix"][skip:-1], True) for item in page.get("CommonPrefixes", [])]
             if not page.get("IsTruncated"):
                 break

@@ -5,21 +5,29 @@ from __future__ import annotations
 import json
 import os
 import re
-import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from shardline.sources.errors import DataError, NotFoundError, ShardlineWarning, UsageError
 from shardline.sources.listing import Row, read_rows
+from shardline.sources.loose.labels import name_of
+from shardline.sources.loose.naming import (
+    KNOWN,
+    UNKNOWN,
+    File,
+    Planned,
+    Stored,
+    column_field,
+    spellings,
+    split_extension,
+)
+from shardline.sources.loose.trees import describe
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, basename, join, redact, refuse_command, sibling
 from shardline.sources.storage.urls import local_path, origin
-from shardline.tools.packing.labels import composed
-from shardline.tools.packing.naming import KNOWN, File, Planned, split_extension
-from shardline.tools.packing.trees import describe
 
 _FILES = ("path", "file", "filename", "file_name", "file name", "filepath", "file_path", "image_path", "audio_path")
 _ROLES = {"label": ("label", "class", "cls", "category"), "text": ("caption", "text", "txt"), "key": ("__key__", "key")}
@@ -35,19 +43,36 @@ class Columns:
     text: str | None
     key: str | None
 
+    def roles(self, columns: Sequence[str], name: str) -> dict[str, str | None]:
+        """Which of the columns of the table `name` are its label, its text and its key."""
+        return {role: _column(columns, name, getattr(self, role), usual) for role, usual in _ROLES.items()}
+
+
+def _column(columns: Sequence[str], table: str, given: str | None, usual: Sequence[str] = ()) -> str | None:
+    by_name = {column.strip().lower(): column for column in reversed(columns)}
+    if given is None:
+        return next((by_name[name] for name in usual if name in by_name), None)
+    if columns and given.lower() not in by_name:
+        raise UsageError(f"{table} has no column {given!r}. Its columns are {list(columns)}.")
+    return given if given in columns else by_name.get(given.lower())
+
 
 def _looks_like_file(value: Any) -> bool:
     return isinstance(value, str) and split_extension(value.strip().replace("\\", "/"))[1] in KNOWN
 
 
-def _empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 class Listing:
-    """The rows of one file. Their paths are relative to `root`, or else to the file's folder."""
+    """The rows of one file. Their paths are relative to `root`, or else to the file's folder.
 
-    def __init__(self, storage: Storage, url: str, root: str | None, columns: Columns) -> None:
+    Unless `exact`, remote files are not asked for their sizes, and a missing file is left for its reader to report.
+    """
+
+    def __init__(self, storage: Storage, url: str, root: str | None, columns: Columns, exact: bool) -> None:
+        self._exact = exact
         self._storage, self._name, self._trusted = storage, redact(url), columns.files is not None
         root = root or (sibling(url, "") if storage.seekable(url) else "") or "./"
         self._root = os.path.abspath(local_path(root)) if storage.is_local(root) else root
@@ -55,36 +80,28 @@ class Listing:
         expected = {*_FILES, *_MEDIA, *given, *(name for names in _ROLES.values() for name in names)}
         self._rows = read_rows(storage.read(url), self._name, expected, _looks_like_file)
         self._columns = list(dict.fromkeys(column for row in self._rows for column in row.values))
-        self._roles = {role: self._column(getattr(columns, role), names) for role, names in _ROLES.items()}
+        self._roles = columns.roles(self._columns, self._name)
         if columns.files is None:
             self._files = [c for c in self._columns if c not in self._roles.values() and self._names_files(c)]
         else:
-            self._files = [column for name in columns.files if (column := self._column(name, ()))]
+            self._files = [column for name in columns.files if (column := _column(self._columns, self._name, name))]
         if self._rows and not self._files and not self._roles["text"] and columns.files is None:
             raise DataError(
                 f"{self._name}: no column names files in {redact(self._root)}. The columns are {self._columns}. Name "
                 "them with files= (--files), and their folder with root= (--root)."
             )
 
-    def _column(self, given: str | None, usual: Sequence[str]) -> str | None:
-        by_name = {column.strip().lower(): column for column in reversed(self._columns)}
-        if given is None:
-            return next((by_name[name] for name in usual if name in by_name), None)
-        if self._rows and given.lower() not in by_name:
-            raise UsageError(f"{self._name} has no column {given!r}. Its columns are {self._columns}.")
-        return given if given in self._columns else by_name.get(given.lower())
-
     def _names_files(self, column: str) -> bool:
         if column.strip().lower() in _FILES:
             return True
-        values = [row.values[column] for row in self._rows if not _empty(row.values.get(column))][:100]
+        values = [row.values[column] for row in self._rows if not is_empty(row.values.get(column))][:100]
         paths = [value for value in values if _looks_like_file(value) and "://" not in value]
         return 2 * len(paths) > len(values)
 
     def _file(self, row: Row, column: str) -> tuple[str, str, File] | None:
         """The stem, the extension's field and the file that a cell names."""
         value, where = row.values.get(column), f"{self._name}, {row.where}"
-        if _empty(value):
+        if is_empty(value):
             return None
         if not isinstance(value, str):
             raise DataError(f"{where}: the column {column!r} must hold paths, not {type(value).__name__}.")
@@ -115,16 +132,17 @@ class Listing:
             raise DataError(
                 f"{where}: this system cannot open {redact(url)!r}: {error}. Is its locale UTF-8?"
             ) from None
-        if not field or (self._storage.is_local(url) and not file.version):
+        if not field or (self._storage.is_local(url) and not file.version and file.size != UNKNOWN):
             raise DataError(f"{where}: {redact(url)} is not a file with an extension, which would name its field.")
         return stem, field, file
 
     def _describe(self, url: str) -> File:
-        """The file, whose accents the listing and the disk may spell differently."""
-        for spelling in dict.fromkeys([url, unicodedata.normalize("NFC", url), unicodedata.normalize("NFD", url)]):
+        for spelling in spellings(url) if self._exact or self._storage.is_local(url) else ():
             with suppress(NotFoundError):
                 return describe(self._storage, spelling)
-        raise NotFoundError(redact(url))
+        if self._exact:
+            raise NotFoundError(redact(url))
+        return File(url, UNKNOWN, "")
 
     def _sample(self, number: int) -> Planned:
         row = self._rows[number]
@@ -135,43 +153,42 @@ class Listing:
         if isinstance(label, list | dict):
             rest[str(self._roles["label"])], label = label, None
         try:
-            values: dict[str, File | bytes] = {} if _empty(text) else {"txt": str(text).encode()}
+            values: dict[str, Stored | bytes] = {} if is_empty(text) else {"txt": str(text).encode()}
             if rest:
                 values["json"] = json.dumps(rest, ensure_ascii=False, default=_as_text).encode()
         except (TypeError, UnicodeError) as error:
             raise DataError(f"{self._name}, {row.where}: {error}.") from None
-        fields: dict[str, File | bytes] = {}
+        fields: dict[str, Stored | bytes] = {}
         for at, column in enumerate(self._files):
             if found := self._file(row, column):
                 stem, field, file = found
                 if at or (field == "txt" and self._roles["text"]) or (field == "json" and rest) or field == "cls":
-                    field = re.sub(r"\W+", "_", column.strip().lower()) + "." + field
+                    field = column_field(column, field)
                 if field in fields:
                     raise DataError(f"{self._name}: two columns would give the field {field!r}. Rename one.")
-                fields[field], key = file, stem if _empty(key) else key
+                fields[field], key = file, stem if is_empty(key) else key
         if not (fields if self._files else values):
             raise DataError(f"{self._name}, {row.where}: the row names no file. Fill it in or delete it.")
-        name = None if _empty(label) else composed(str(int(label) if isinstance(label, bool) else label).strip())
+        name = None if is_empty(label) else name_of(label)
         return Planned(
-            f"{number:09d}" if _empty(key) else str(key), fields | values, name, f"{self._name}, {row.where}"
+            f"{number:09d}" if is_empty(key) else str(key), fields | values, name, f"{self._name}, {row.where}"
         )
 
-    def samples(self) -> list[Planned]:
+    def samples(self) -> Iterator[Planned]:
         numbers = range(len(self._rows))
         near = self._storage.is_local(self._root) and not any(
             "://" in str(row.values.get(column)) for row in self._rows[:1] for column in self._files
         )
-        samples = list(map(self._sample, numbers) if near else concurrently(self._sample, numbers))
+        yield from map(self._sample, numbers) if near or not self._exact else concurrently(self._sample, numbers)
         for role, noun, field in (("label", "label", "cls"), ("text", "caption", "txt")):
             column = self._roles[role]
-            if column and (bare := [row.where for row in self._rows if _empty(row.values.get(column))]):
+            if column and (bare := [row.where for row in self._rows if is_empty(row.values.get(column))]):
                 message = f"{self._name}: rows without a {noun} get no {field} field: {len(bare):,}, such as {bare[0]}."
                 warnings.warn(message, ShardlineWarning, stacklevel=2)
-        return samples
 
 
 def _as_text(value: object) -> str:
     """Dates and decimals, for JSON."""
     if isinstance(value, bytes):
-        raise TypeError("a column holds bytes, where a listing names files. Use sl.parquet(...).write_shards(...)")
+        raise TypeError("a column holds bytes, where a listing names files. Use sl.parquet, or pack --format parquet")
     return str(value)

@@ -18,6 +18,11 @@ VERSION = 1
 _WHOLE = re.compile(r"-?[0-9]{1,18}(?:[.,]0)?")
 
 
+def name_of(label: object) -> str:
+    """A cell of a label column as a class's name."""
+    return composed(str(int(label) if isinstance(label, bool) else label).strip())
+
+
 def composed(name: str) -> str:
     """macOS spells an accent as a character of its own, which would make one name two."""
     return unicodedata.normalize("NFC", name)
@@ -78,5 +83,5 @@ def _warn_of_likeness(names: Sequence[str]) -> None:
     for name in names:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).strip(".,;")
         if (other := seen.setdefault(plain, name)) != name:
-            message = f"{other!r} and {name!r} are two classes. If they are one, spell them alike and pack again."
+            message = f"{other!r} and {name!r} are two classes. If they are one, spell them alike."
             warnings.warn(message, ShardlineWarning, stacklevel=2)

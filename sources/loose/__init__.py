@@ -1,0 +1,1 @@
+"""Loose files as samples: the rules that `pack` and `sl.files` share."""
