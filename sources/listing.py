@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from shardline.sources import compression
 from shardline.sources.codecs.charset import sniff_charset
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.extras import require
-
-_SEPARATORS = ",;\t|"
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-_JSON_START = re.compile(r"""(?:\s*(?:#|//|```).*\n){0,20}\s*(?:\[\s*)?\{\s*["'}]""")
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_TOP = 50  # rows among which the header is sought
-
-_Line = tuple[int, list[str]]
+from shardline.sources.formats import delimited_rows as rows_of
+from shardline.sources.formats.delimited_rows import is_json as is_json
 
 
 class Row(NamedTuple):
@@ -41,15 +32,8 @@ def decode_saved(data: bytes, name: str) -> str:
         return data[mark:].decode(encoding).lstrip("\ufeff").rstrip("\x1a")
     except UnicodeDecodeError as error:
         line = _last_line(data[mark : mark + error.start].decode(encoding, "replace"))
-    if encoding == "utf-8" and not mark and not _UTF8_SEQUENCE.search(data):
-        try:
-            text = data.decode("cp1252")
-        except UnicodeDecodeError:
-            pass
-        else:
-            message = f"{name} is not UTF-8 (line {line}), and is read as Windows-1252. If it is not, save it as UTF-8."
-            warnings.warn(message, ShardlineWarning, stacklevel=2)
-            return text
+    if encoding == "utf-8" and not mark and rows_of.is_windows_text(data, name, line):
+        return data.decode("cp1252")
     raise DataError(f"{name}, line {line}: the text is not {encoding.upper()}, or mixes encodings. Save it as UTF-8.")
 
 
@@ -69,22 +53,14 @@ def read_rows(data: bytes, name: str, expected: Collection[str], is_data: Callab
     """
     if data.startswith(b"PAR1"):
         return _parquet(data, name)
-    if data.startswith(_WORKBOOKS):
-        raise DataError(f"{name} is a workbook or a zip file. Save the sheet as CSV, or unpack it.")
+    if data.startswith(rows_of.WORKBOOKS):
+        raise DataError(f"{name} is {rows_of.WORKBOOK}")
     if kind := compression.detect(data):
         raise DataError(f"{name} is compressed with {kind}. Decompress it.")
     text = decode_saved(data, name)
     if (at := text.find("\0")) >= 0:
-        raise DataError(
-            f"{name}, line {_last_line(text[:at])}: there is a NUL character, which no CSV or JSON Lines file holds. "
-            "Remove it, or export the table again."
-        )
+        raise DataError(f"{name}, line {_last_line(text[:at])}: {rows_of.HAS_NUL}")
     return _json(text, name) if is_json(text) else _delimited(text, name, expected, is_data)
-
-
-def is_json(text: str) -> bool:
-    """Whether a table that starts with `text` is made of JSON objects."""
-    return bool(_JSON_START.match(text))
 
 
 def _parquet(data: bytes, name: str) -> list[Row]:
@@ -118,75 +94,34 @@ def _json(text: str, name: str) -> list[Row]:
     return rows
 
 
-def _lines(text: str, separator: str, name: str, strict: bool) -> Iterator[_Line]:
-    """The rows that are not empty, each with the number of its first line and without empty cells at its end."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text) + 1, 2**31 - 1)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f"{name}, line {line}: a quote is not closed, or text follows it ({error}). Quote the whole cell, "
-            'and write " inside it as "".'
-        ) from None
-
-
-def _header(top: list[_Line], expected: Collection[str]) -> tuple[tuple[bool, bool, float, int], int]:
-    """How well the first rows make a table, and which of them is its header."""
-    widths = [len(cells) for _, cells in top]
-    width = sorted(widths)[len(widths) // 2]
-    filled = [sum(map(bool, cells)) for _, cells in top]
-    wide = [at for at in range(len(top)) if filled[at] >= min(2, width)] or [0]
-    named = [at for at in wide if any(cell.lower() in expected for cell in top[at][1])]
-    at = next((at for at in named or wide if widths[at] >= width), (named or wide)[0])
-    fitting = sum(1 < other <= widths[at] or other == widths[at] for other in widths[at:]) / len(widths[at:])
-    return (bool(named), widths[at] > 1 and fitting > 0.5, fitting, widths[at]), at
-
-
 def _delimited(text: str, name: str, expected: Collection[str], is_data: Callable[[str], bool]) -> list[Row]:
-    separators = _SEPARATORS
-    if declared := _SEP_LINE.match(text):
-        separators, text = declared[1], "\n" + text[declared.end() :]
-    tops = {s: top for s in separators if (top := list(islice(_lines(text[: 1 << 20], s, name, False), _TOP)))}
-    if not tops:
+    heading = rows_of.find_heading(io.StringIO(text[: 1 << 20], newline="").readlines(), expected)
+    if heading is None:
         return []
-    separator = max(tops, key=lambda s: _header(tops[s], expected)[0])
-    (named, *_), at = _header(tops[separator], expected)
-    lines = _lines(text, separator, name, strict=True)
-    *titles, (line, columns) = islice(lines, at + 1)
-    if not named and any(is_data(cell) for _, cells in [*titles, (line, columns)] for cell in cells):
-        raise DataError(f"{name} has no header above its rows. Add a line that names the columns, such as path,label.")
-    if strays := [number for number, cells in titles if len(cells) > 1 and any(map(is_data, cells))]:
-        raise DataError(f"{name}, line {strays[0]}: this row is above the header, on line {line}. Move or delete it.")
-    lower = [column.lower() for column in columns if column]
-    if twice := [column for column in lower if lower.count(column) > 1]:
-        raise DataError(f"{name}, line {line}: two columns are named {twice[0]!r}. Rename one.")
-    names = [column or f"column {number}" for number, column in enumerate(columns, 1)]
+    dialect = heading.dialect._replace(padded=True)  # Paths and ids have no spaces around them.
+    separator, header = dialect.separator, heading.header
+    lines = [line.lstrip("\ufeff") for line in io.StringIO(text, newline="")]  # Joined files keep their marks.
+    found = list(rows_of.split_rows(lines, dialect, header.first))
+    if bad := next((row for row in found if row.fault), None):
+        raise DataError(f"{name}, line {bad.first + 1}: {bad.fault}")
+    rows_of.check_heading(heading, name, is_data, "Add a line that names the columns, such as path,label.")
+    columns = rows_of.trimmed(found[0].cells)
+    names = rows_of.column_names(columns, f"{name}, line {header.first + 1}", str.lower)
     rows, swallowing = [], []
-    for line, cells in lines:
-        if any(_holds_rows(cell, separator, is_data) for cell in cells):
+    for row in found[1:]:
+        line, cells = row.first + 1, rows_of.trimmed(row.cells)
+        if row.beyond > line and any(_holds_rows(cell, separator, is_data) for cell in cells):
             swallowing.append(line)
         if len(cells) > len(columns):
-            raise DataError(
-                f"{name}, line {line}: {len(cells)} cells under {len(columns)} column names. Quote a cell that "
-                f"holds {separator!r}, or name every column."
-            )
-        if cells != columns:  # files that were joined repeat their header
+            raise DataError(f"{name}, line {line}: {rows_of.too_many(len(cells), len(columns), separator)}")
+        if cells and cells != columns:  # files that were joined repeat their header
             cells += [""] * (len(columns) - len(cells))
             values = {n: cell for n, column, cell in zip(names, columns, cells) if column or cell}
             rows.append(Row(f"line {line}", values, separator))
     if swallowing:
         warnings.warn(
             f"{name}, line {swallowing[0]}: a quoted cell runs over lines that look like rows, which are read as its "
-            f"text (cells like it: {len(swallowing):,}). If the quote is part of the text, quote the whole cell and "
-            'write " inside it as "".',
+            f"text (cells like it: {len(swallowing):,}). If the quote is part of the text, {rows_of.QUOTING}.",
             ShardlineWarning,
             stacklevel=2,
         )

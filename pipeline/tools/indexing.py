@@ -15,7 +15,7 @@ from shardline.sources.formats.offset_indexing import index_files
 from shardline.sources.shards import build_index
 from shardline.sources.storage import Storage, Urls
 from shardline.sources.tar.options import KeyRule
-from shardline.tools.detecting import configured, format_of
+from shardline.tools.detecting import format_of, options_for
 from shardline.tools.jobs.progress import Report
 from shardline.tools.jobs.runner import Runner
 
@@ -72,7 +72,7 @@ def index(
                 return Indexed(0, 0, 0, name)
             if checksums or key or not end_marker:
                 raise UsageError(f"checksums, key and end_marker are for tar shards, not for the format {name!r}.")
-            kind = configured(storage, urls, name, format_options)
+            kind = formats.named(name)(**options_for(storage, urls, name, format_options))
             files = index_files(storage, urls, kind, out=out, overwrite=overwrite, run=run)
             return Indexed(len(files), sum(file.samples for file in files), sum(file.size for file in files), name)
         if format_options:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class _Pages:
         """Where each of `rows` begins, and where the row after it does."""
         starts, stops = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
         cuts = [0, *(np.flatnonzero(np.diff(rows // PAGE)) + 1).tolist(), len(rows)] if len(rows) else []
-        for first, beyond in zip(cuts, cuts[1:]):
+        for first, beyond in pairwise(cuts):
             page, slots = self.get(part, int(rows[first]) // PAGE), rows[first:beyond] % PAGE
             starts[first:beyond], stops[first:beyond] = page[slots], page[slots + 1]
         return starts, stops
@@ -102,9 +103,11 @@ class IndexedCatalog(FileCatalog):
     def read(self, part: int, rows: Numbers) -> Reading:
         if not len(rows):
             return Reading(iter(()))
-        url, entry = self._sidecars[part]
+        entry = self._sidecars[part].entry
         if rows.min() < 0 or rows.max() >= entry.samples:
-            raise UsageError(f"Rows {rows.min()} to {rows.max()} are not among the {entry.samples} of {self.names[part]}.")
+            raise UsageError(
+                f"Rows {rows.min()} to {rows.max()} are not among the {entry.samples} of {self.names[part]}."
+            )
         if (np.diff(rows) <= 0).any():
             return self._read_in_turn(part, rows)
         if not self.files[part].plain:
@@ -158,7 +161,8 @@ class IndexedCatalog(FileCatalog):
         """The error for samples that are not where the index has them."""
         return StaleIndexError(
             f"{self.names[part]} does not hold the samples that its index has from byte "
-            f"{key - self.files[part].first_key:,} on: it is damaged or has changed. {f'{cause} ' if cause else ''}{REINDEX}"
+            f"{key - self.files[part].first_key:,} on: it is damaged or has changed. "
+            + f"{cause} {REINDEX}".lstrip()
         )
 
 

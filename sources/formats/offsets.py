@@ -84,7 +84,9 @@ def _sidecars(catalog: ScannedCatalog, root: str | None) -> list[Sidecar] | None
     for part, file in enumerate(catalog.files):
         entry = found[part].entry
         if file.size not in (None, entry.size) and (entry.size or entry.plain):
-            raise StaleIndexError(f"{file.name} has {file.size:,} bytes, and had {entry.size:,} when indexed. {REINDEX}")
+            raise StaleIndexError(
+                f"{file.name} has {file.size:,} bytes, and had {entry.size:,} when indexed. {REINDEX}"
+            )
         if file.size and entry.size and file.checksum != entry.checksum:
             raise StaleIndexError(f"The first bytes of {file.name} have changed since it was indexed. {REINDEX}")
     return [found[part] for part in range(len(catalog.files))]

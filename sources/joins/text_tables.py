@@ -10,6 +10,8 @@ from typing import Any
 
 from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.extras import require
+from shardline.sources.formats.delimited_cells import ABSENT, BOOLEANS, GROUPED
+from shardline.sources.formats.delimited_cells import is_number as is_number
 
 Where = Callable[[int], str]  # names a row's file and place, from its number
 
@@ -18,10 +20,6 @@ _REMEDY = "Give it one type, or leave it out with columns=."
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"(?i)[-+]?(?:(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[,.][0-9]{3}")  # 1,234: a thousand and more, or one and a bit
-_FORMATTED = re.compile(r"[-+\u2212('$€£\s]*[0-9][0-9.,'\u2019\s]*[-%)$€£\s]*")
-_BOOLEANS = {"true": True, "false": False}
-_ABSENT = {"na", "n/a", "#n/a", "null", "none", "\\n"}  # as R, Excel and databases write a missing number
 
 
 def json_column(values: Sequence[Any], column: str, where: Where) -> Any:
@@ -61,18 +59,13 @@ def _json_type(values: Sequence[Any]) -> Any:
     return next((arrow for kind, arrow in scalars.items() if kind in types), pyarrow.null())
 
 
-def is_number(cell: str) -> bool:
-    """Whether a cell is surely no column's name."""
-    return bool(_FORMATTED.fullmatch(cell))
-
-
 def csv_column(cells: Sequence[str | None], separator: str, column: str, where: Where) -> Any:
     """Cells as booleans, integers or floats if all of them are, and else as text. None stands for an empty one."""
     pyarrow = require("pyarrow", "parquet")
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
     if not distinct:
         return pyarrow.nulls(len(cells))
-    filled = [cell for cell in distinct if cell.lower() not in _ABSENT]
+    filled = [cell for cell in distinct if cell.lower() not in ABSENT]
     if values := _typed(filled, separator):
         return pyarrow.array(list(map(dict(zip(filled, values)).get, cells)))  # type: ignore[arg-type]
     numeric = [cell for cell in filled if is_number(cell)]
@@ -88,12 +81,12 @@ def csv_column(cells: Sequence[str | None], separator: str, column: str, where: 
 
 
 def _typed(cells: list[str], separator: str) -> list[Any] | None:
-    if all(cell.lower() in _BOOLEANS for cell in cells):
-        return [_BOOLEANS[cell.lower()] for cell in cells]
+    if all(cell.lower() in BOOLEANS for cell in cells):
+        return [BOOLEANS[cell.lower()] for cell in cells]
     if all(map(_INTEGER.fullmatch, cells)):  # Longer ones are ids, which a float would round.
         return list(map(int, cells)) if all(len(cell) < 21 and abs(int(cell)) < 2**63 for cell in cells) else None
     if separator != "," and (commas := [cell for cell in cells if "," in cell]):
-        if any("." in cell for cell in cells) or (separator != ";" and all(map(_GROUPED.fullmatch, commas))):
+        if any("." in cell for cell in cells) or (separator != ";" and all(map(GROUPED.fullmatch, commas))):
             return None
         cells = [cell.replace(",", ".") for cell in cells]
     return list(map(float, cells)) if all(map(_FLOAT.fullmatch, cells)) else None
