@@ -337,6 +337,40 @@ def test_loose_files(tmp_path, zipped):
     assert shown(url).count("<img") == 2
 
 
+def test_csv(tmp_path, capsys):
+    write_files(
+        tmp_path, {"a.csv": '\ufeffname;score\r\nAda;1,5\r\n"Bo,\nJr.";\r\n', "b.tsv": "a\tb\n1\t2\n1\t2\t3\n4\t5\n"}
+    )
+    fields = run_json(capsys, "info", "a.csv", "--option", 'types={"score": "float"}')["fields"]
+    assert (fields["name"]["size"], fields["score"]["missing"]) == (10, 1)
+    assert faults("b.tsv", format_options={"separator": "\t"}) == [("damaged", "b.tsv", "8")]
+    assert ">Ada<" in shown("a.csv")
+
+
+def test_partition_folders(tmp_path):
+    write_files(tmp_path / "data", {"year=1/a.parquet": PARQUET, "year=2/a.parquet": PARQUET, "_SUCCESS": ""})
+    assert sl.tools.info("data", workers=1).fields["year"].present == 2
+    (tmp_path / "data/year=1/a.parquet").write_bytes(PARQUET[:-9])
+    done = sl.tools.verify("data", workers=1)
+    assert (done.shards, done.samples, [f.shard for f in done.findings]) == (2, 1, ["data/year=1/a.parquet"])
+
+
+@pytest.mark.parametrize("elsewhere", [None, "index"])
+def test_verify_holds_files_to_their_index(tmp_path, elsewhere):
+    path = write_files(tmp_path / "data", {"a.jsonl": jsonl(range(10_000, 20_000)), "b.jsonl": "1\n"}) / "a.jsonl"
+    sl.tools.index("data", out=elsewhere, workers=1)
+    index = elsewhere or True
+    assert [shard.indexed for shard in sl.tools.info("data", index=index, workers=1).shards] == [True, True]
+    assert faults("data", index=index) == []
+    assert sl.tools.get("12", "data", index=index)["value"] == 10_002
+    replace_in(path, b"19990\n19991\n", b"19990 19991\n")  # the same size, and one line fewer
+    damage = ("damaged", "a.jsonl", str(6 * 9990))
+    assert faults("data", index=index) == [("stale index", "a.jsonl", None), damage]
+    replace_in(path, b"19999\n", b"")
+    assert [kind for kind, _, _ in faults("data", index=index)] == ["stale index", "damaged"]
+    assert faults("data", index=False) == [damage]
+
+
 @dataclass(frozen=True)
 class Digits(sl.formats.Format):
     """Each byte is a sample. Its catalog cannot be pickled."""
