@@ -11,7 +11,7 @@ import struct
 import sys
 import time
 from contextlib import closing
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import pyarrow
@@ -151,6 +151,17 @@ def test_a_state_is_refused_for_other_data(tmp_path):
     with pytest.raises(StateError):
         other.load_state_dict(pipeline.state_dict())
         list(other)
+
+
+@pytest.mark.parametrize("compression", [None, "gz"])
+def test_a_folder_can_be_added_within_an_epoch(tmp_path, compression):
+    a = numbered(tmp_path / "a", [8, 12], compression=compression)
+    b = numbered(tmp_path / "b", [4, 6], first=20, compression=compression)
+    pipeline, grown = sl.mds(a).shuffle(3), sl.mds([a, b]).shuffle(3)
+    head = numbers(islice(pipeline, 7))
+    with pytest.warns(sl.ShardlineWarning, match="1 more files"):
+        grown.load_state_dict(pipeline.state_dict(), strict=False)
+    assert sorted(head + numbers(grown)) == list(range(30))
 
 
 @pytest.mark.parametrize("gone", ["*.mds", "*.gz", "nothing"])

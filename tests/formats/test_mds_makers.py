@@ -132,7 +132,7 @@ def test_every_image_column_takes_a_crop(made):
     images = [
         each for s in decoded for value in map(s.get, names) for each in (value if isinstance(value, list) else [value])
     ]
-    assert len(images) == 148 and {tuple(each.shape) for each in images} == {(3, 8, 8)}
+    assert len(images) == 150 and {tuple(each.shape) for each in images} == {(3, 8, 8)}
 
 
 @pytest.mark.parametrize("kind", ["json", "csv"])
