@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +23,7 @@ from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, Urls, redact, sibling
 
 _PROBES = 16  # files whose sizes stand for those of all
-_PLANNED_AT_ONCE = 1024
+_PLANNED_AT_ONCE, _MANY = 1024, 100_000
 _RUN_BYTES, _REMOTE_RUN = 1 << 20, 16
 
 
@@ -64,7 +65,10 @@ class LooseFiles(Rules, Format):
                 "classes=, and join them with sl.mix."
             )
         source = os.fspath(sources[0])
-        return LooseCatalog(storage, source, Samples(storage, source, self))
+        samples = Samples(storage, source, self)
+        if len(samples) > _MANY:
+            gc.collect()  # Python's spare tuples lie all over the listing's memory, and would keep it from the system.
+        return LooseCatalog(storage, source, samples)
 
 
 class LooseCatalog(Catalog):
@@ -73,7 +77,7 @@ class LooseCatalog(Catalog):
     block, scatters = 1, True
 
     def __init__(self, storage: Storage, source: str, samples: Samples) -> None:
-        self._storage, self._source, self._samples, self.classes = storage, redact(source), samples, samples.classes
+        self._storage, self._source, self._samples = storage, redact(source), samples
         self.names, self.urls, self.counts = [self._source], [source], np.array([len(samples)], np.int64)
         self.resumable = storage.seekable(source)
         rows = sorted({len(samples) * number // _PROBES for number in range(_PROBES)})

@@ -63,7 +63,10 @@ class Rules:
 
 
 class _Rows:
-    """Plain values in one buffer, since a million small objects would take ten times the room."""
+    """Plain values in one buffer, since a million small objects would take several times the room.
+
+    Even a few that outlive the listing, scattered among its other objects, keep all that memory from the system.
+    """
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._data, self._edges = bytearray(), array("q", [0])
@@ -85,7 +88,6 @@ class Samples:
 
     Attributes:
         layout: As given, or as it was told from the source.
-        classes: The name of each class, by its number.
         keys: Each sample's, by row.
         numbers: Each sample's class, where `is_labelled`.
         nbytes: The size of the fields, as far as it is known.
@@ -129,23 +131,27 @@ class Samples:
                 yield record
 
         self._fields = _Rows(records())
-        self._folders = list(folders)
+        self._folders = _Rows(folders)
         if not wanted:
             raise DataError(f"{redact(source)} holds no samples.")
         keys = unique_keys(wanted)
         self.tally["renamed"] = sum(map(str.__ne__, keys, wanted))
         self.keys = _Rows(keys)
         given = None if rules.classes is None else labels.load(storage, rules.classes)
-        numbers, self.classes = labels.number(places, given, self.layout == "listing")
+        numbers, classes = labels.number(places, given, self.layout == "listing")
+        self._classes = _Rows([classes])
         self.is_labelled = np.array(codes) >= 0
         self.numbers = np.array([*map(numbers.__getitem__, seen), 0], np.int64)[np.array(codes)]
         content.update(self.numbers.astype("<i8").tobytes())
         self.digest = content.hexdigest()
-        if self.layout == "classes" and given is None and {name.lower() for name in self.classes} <= _SPLITS:
-            message = (
-                f"The classes are {self.classes}, which look like splits. If they are, take each folder by itself."
-            )
+        if self.layout == "classes" and given is None and {name.lower() for name in classes} <= _SPLITS:
+            message = f"The classes are {classes}, which look like splits. If they are, take each folder by itself."
             warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each class, by its number."""
+        return list(self._classes[0])
 
     def __len__(self) -> int:
         return len(self.numbers)

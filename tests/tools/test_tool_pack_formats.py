@@ -1,5 +1,6 @@
 import io
 import json
+import struct
 import wave
 
 import numpy as np
@@ -64,7 +65,7 @@ def test_the_images_and_sounds_of_a_hub_table_become_fields(tmp_path):
             **({"voice_over.wav": sound()} if n % 5 else {}),
             "raw.bin": bytes([n]),
             "txt": b"number %d" % n,
-            "json": b'{"n": %d}' % n,
+            "json": b'{%s"n": %d}' % (b'"image": {"path": "wrong.gif"}, ' if n % 3 else b"", n),
             "cls": b"%d" % (n % 2),
         }
         for n in range(40)
@@ -111,6 +112,17 @@ def test_token_files_and_tfrecords(tmp_path):
     record = bytes.fromhex("1200000000000000241f64250a100a0e0a056c6162656c12051a030a0107368c84b9")
     pack(write_files(tmp_path / "records", {"a.tfrecord": record * 3}), tmp_path / "examples")
     assert [sample["cls"] for sample in read_back(tmp_path / "examples")] == [b"7"] * 3
+
+
+def test_an_mds_folder(tmp_path):
+    rows = [struct.pack("<Iq", len(image(n)), n) + image(n) for n in range(3)]
+    edges = np.cumsum([20, *map(len, rows)], dtype="<u4")
+    data = struct.pack("<I", 3) + edges.tobytes() + b"".join(rows)
+    shard = {"format": "mds", "version": 2, "samples": 3, "raw_data": {"basename": "shard.0.mds", "bytes": len(data)}}
+    shard |= {"column_names": ["class", "x"], "column_encodings": ["int", "png"], "column_sizes": [8, None]}
+    write_files(tmp_path / "in", {"shard.0.mds": data, "index.json": json.dumps({"version": 2, "shards": [shard]})})
+    assert pack(tmp_path / "in", tmp_path / "out", shuffle=False).layout == "mds"
+    assert read_back(tmp_path / "out") == [{"__key__": f"{n:09d}", "png": image(n), "cls": b"%d" % n} for n in range(3)]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from shardline.sources.loose.naming import IMAGES, KNOWN, column_field, split_ex
 from shardline.tools.values import binaries, is_stored_file, sniff
 
 _PLAIN = "bin"
+_STARTS = {"npy": rb"\x93NUMPY", "pdf": rb"%PDF-", "ppm": rb"P6\s\d+\s\d+\s", "pgm": rb"P5\s\d+\s\d+\s"}
+_OTHERS = {kind: re.compile(start) for kind, start in _STARTS.items()}
+_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # too weak a sign for bytes that may be no file
 
 
 def as_row(sample: Any) -> dict[str, Any]:
@@ -30,7 +34,9 @@ def _extension(value: Any) -> str:
     """By a file's content, or else its path. The path wins where it names the same container more exactly."""
     data, path = (value["bytes"] or b"", value["path"]) if isinstance(value, dict) else (value, None)
     named = split_extension(path.replace("\\", "/"))[1] if isinstance(path, str) else ""
-    told = sniff(data) or ("npy" if data.startswith(b"\x93NUMPY") else "pdf" if data.startswith(b"%PDF-") else "")
+    told = sniff(data) or next((kind for kind, start in _OTHERS.items() if start.match(data)), "")
+    if not (told or named) and isinstance(value, dict) and _MP3_FRAME.match(data):
+        return "mp3"
     same = {"ogg": ("opus",), "mp4": ("m4a", "m4v", "mov"), "mkv": ("webm",)}.get(told, ())
     return named if not told or named in same else told
 
@@ -97,6 +103,8 @@ class Fields:
                 stored = list(self._stored(column, value))
                 if not stored and not (value is None and column in self._usual):
                     rest[column] = value
+                elif is_stored_file(value) and value["path"]:
+                    rest[column] = {"path": value["path"]}
                 for field, data in stored:
                     if field in fields:
                         raise DataError(f"two columns would give the field {field!r}. Rename one.")
