@@ -5,25 +5,36 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
+
+from numpy.typing import NDArray
 
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.progress import Progress
 from shardline.sources.codecs import decoder_for
 from shardline.sources.codecs.text import Integer, Text
-from shardline.sources.errors import ShardlineWarning, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
+from shardline.sources.formats.token_index import index_url
+from shardline.sources.formats.token_writer import write_tokens
 from shardline.sources.shards.folders import RANK_MARK
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.shards.writer import ShardWriter, shard_url
 from shardline.sources.storage import Storage, basename, redact, sibling
 from shardline.sources.storage.pending import ExistsError
 from shardline.sources.storage.urls import split_query
+from shardline.stages.samples import own_name
+from shardline.stages.text.fields import MASK, TOKENS, as_sample, name_in, own_mask, token_ids
 
 
-def write_shards(progress: Progress, pattern: str | os.PathLike[str], renumber: bool, **options: Any) -> list[str]:
+def write_shards(progress: Progress, pattern: str | os.PathLike[str], renumber: bool, dtype: Any, **options: Any) -> list[str]:
     """Write this rank's share of one epoch, which moves `progress` on. `options` are those of `ShardWriter`."""
+    as_tokens = index_url(os.fspath(pattern)) is not None
+    if as_tokens and options.pop("checksums"):
+        raise UsageError("Token files have no place for checksums. Leave out checksums=, or write .tar shards.")
+    if dtype is not None and not as_tokens:
+        raise UsageError("dtype= is for token files. Leave it out, or end the pattern in .bin.")
     with closing(progress):
         progress.loaded = None
         state = progress.driver.fresh(progress.mailbox.epoch)
@@ -32,12 +43,33 @@ def write_shards(progress: Progress, pattern: str | os.PathLike[str], renumber: 
         rank, world_size = state.rank, state.layout[0]
         _refuse_other_world_sizes(os.fspath(pattern), world_size, options["storage_options"])
         own = _marked(os.fspath(pattern), f"-{rank:05d}of{world_size:05d}" if world_size > 1 else "")
-        with ShardWriter(own, **options) as writer, warnings.catch_warnings():
+        with warnings.catch_warnings():
             # Writers do not wait for each other, so unequal shares hang nothing.
             warnings.filterwarnings("ignore", ".*which hangs DDP", ShardlineWarning)
-            for number, item in enumerate(progress.iterate()):
-                writer.write(_as_sample(item, f"{rank:05d}-{number:012d}", renumber))
+            if as_tokens:
+                return write_tokens(_documents(progress.iterate()), own, "int32" if dtype is None else dtype, **options)
+            with ShardWriter(own, **options) as writer:
+                for number, item in enumerate(progress.iterate()):
+                    writer.write(_as_sample(item, f"{rank:05d}-{number:012d}", renumber))
     return writer.urls
+
+
+def _documents(items: Iterable[Any]) -> Iterator[NDArray[Any]]:
+    """Each item's tokens, without padding."""
+    has_warned = False
+    for number, item in enumerate(items):
+        sample = as_sample(item, TOKENS)
+        try:
+            ids = token_ids(sample[field := name_in(sample, TOKENS)], TOKENS)
+        except DataError as error:
+            raise UsageError(f"Item {number:,} is not one document for a token file: {error}.") from None
+        mask = own_mask({MASK: sample.get(masking := own_name(sample, MASK))}, len(ids))
+        others = [name for name in sample if name not in (field, masking) and not str(name).startswith("__")]
+        if others and not has_warned:
+            message = f"Token files hold only {TOKENS}, so {others} are left out. To keep them, write .tar shards."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+            has_warned = True
+        yield ids if mask is None else ids[mask]
 
 
 def _marked(pattern: str, mark: str) -> str:

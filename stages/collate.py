@@ -33,6 +33,10 @@ class Collator:
             except OverflowError:
                 return list(values)
             return torch.from_numpy(array)
+        if kinds == {np.ndarray} and first.ndim == 1 and len({value.shape for value in values}) == 1:
+            array = np.concatenate(values)  # For short rows this is several times faster than np.stack.
+            if array.dtype.kind in "biufc" and array.dtype.isnative:
+                return torch.from_numpy(array.reshape(len(values), len(first)))
         if kinds == {Row} and self._buffers and (stack := self._buffers.whole(values)):
             return stack if stack.is_unfinished else stack.as_tensor(stack.images)
         if Row in kinds:

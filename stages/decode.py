@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.randomness import next_field
 from shardline.stages.base.stage import PartlyDone, SampleStage
-from shardline.stages.samples import fields_of, own_name
+from shardline.stages.samples import ADDED_ENDINGS, fields_of, folded
 
 Choice = Decoder | Callable[[bytes], Any] | None
 
@@ -60,7 +61,7 @@ class Decode(SampleStage):
         for known in (name, plain, extension, _SPELLINGS.get(extension, extension)):
             if known in self._chosen:
                 return known
-            if alike := [own for own in self._chosen if own_name({*present, known}, own) == known]:
+            if alike := [own for own in self._chosen if folded({*present, known}, own) == known]:
                 return alike[0]
         return None
 
@@ -137,6 +138,25 @@ class Decode(SampleStage):
                 )
                 warnings.warn(message, ShardlineWarning, stacklevel=2)
                 return
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OwnNames(SampleStage):
+    """Take off the endings that `write_shards` adds, where the shorter name is free. See `Pipeline.decode`."""
+
+    @property
+    def reads_images(self) -> bool:
+        return False
+
+    def apply_all(self, values: list[Any], work: Work) -> list[Any]:
+        samples = list(map(fields_of, values))
+        return [dict(zip(_own_names(tuple(sample)), sample.values())) for sample in samples]
+
+
+@lru_cache(maxsize=256)
+def _own_names(names: tuple[Any, ...]) -> list[Any]:
+    short = [n.rpartition(".")[0] if isinstance(n, str) and n.endswith(ADDED_ENDINGS) else n for n in names]
+    return [own if short.count(own) == 1 and own not in names else name for name, own in zip(names, short)]
 
 
 def _accompany(

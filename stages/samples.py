@@ -21,8 +21,19 @@ def fields_of(sample: Any) -> Mapping[str, Any]:
     return sample
 
 
+ADDED_ENDINGS = (".npy", ".txt", ".msgpack")
+"""`write_shards` adds one of these to a field whose name gives no format."""
+
+
 def own_name(sample: Container[str], name: str) -> str:
-    """`name` as the sample spells it. A tar's fields are in lower case, whatever its files are called."""
+    """`name` as the sample spells it: by `folded`, or else with an ending that `write_shards` has added."""
+    if (own := folded(sample, name)) in sample or "__key__" not in sample or not isinstance(name, str):
+        return own
+    return next((own for ending in ADDED_ENDINGS if (own := folded(sample, name + ending)) in sample), name)
+
+
+def folded(sample: Container[str], name: str) -> str:
+    """`name` in the sample's case. A tar's fields are in lower case, whatever its files are called."""
     folds = name not in sample and "__key__" in sample and isinstance(name, str)
     return name.lower() if folds and name.lower() in sample else name
 
@@ -143,10 +154,9 @@ class Rename(SampleStage):
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
         old = {name for names in self.names.values() for name in names.split(";")}
-        capitals = [names for names in self.names.values() if names != names.lower()]
         renamed = []
         for sample in map(fields_of, values):
-            gone = old | {find_field(sample, names) for names in capitals} if capitals else old
+            gone = old if sample.keys() >= old else old | {find_field(sample, names) for names in self.names.values()}
             kept = {name: v for name, v in sample.items() if name.startswith("__") or (self.keep and name not in gone)}
             renamed.append(kept | {new: get_field(sample, names) for new, names in self.names.items()})
         return renamed

@@ -226,6 +226,7 @@ class TextMethods(Chain):
         overwrite: bool = False,
         checksums: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        dtype: Any = None,
     ) -> list[str]:
         """Write this rank's share of one whole epoch into indexed shards, and return their URLs.
 
@@ -233,10 +234,14 @@ class TextMethods(Chain):
         for another. The pipeline's own epoch and position do not change. See `ShardWriter` for the options.
 
         A field whose name gives no format gains ".npy" if it is an array, ".txt" if a string, and else
-        ".msgpack". Bytes keep their name.
+        ".msgpack". Bytes keep their name. `decode(own_names=True)` takes those endings off again.
+
+        A pattern that ends in .bin writes token files for `sl.tokens`: Megatron's .bin and .idx. Each item is a
+        document: its "input_ids", without what its "attention_mask" marks as padding.
 
         Args:
             renumber: Give every item a new key. By default only those without a `__key__` get one.
+            dtype: That of token files. "uint16" takes half the room of the default, "int32".
 
         >>> sl.mock([5, 6, 7], 10).pack(8).write_shards("blocks/part-%03d.tar")
         ['blocks/part-000.tar']
@@ -245,4 +250,4 @@ class TextMethods(Chain):
         """
         options: dict[str, Any] = {"max_count": max_count, "max_bytes": max_bytes, "overwrite": overwrite}
         options |= {"checksums": checksums, "storage_options": storage_options}
-        return write_shards(self.compose()._progress, pattern, renumber, **options)
+        return write_shards(self.compose()._progress, pattern, renumber, dtype, **options)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, StaleIndexError, UsageError
+from shardline.sources.formats.token_blocks import boundaries_of
 from shardline.sources.hashing import Numbers, permutation
 from shardline.stages.base.arguments import brief, check_choice, check_count
 from shardline.stages.base.buffers import Work
@@ -19,6 +20,7 @@ from shardline.stages.base.stage import Composite, Fallible, Part, PipelineStage
 from shardline.stages.columns import Column, Columns, check_column
 from shardline.stages.grouping import Groups, best_fit, grouped
 from shardline.stages.planned import Keys, Member, Plannable, wrong_length
+from shardline.stages.samples import own_name
 from shardline.stages.text.fields import (
     BOUNDS,
     DOCUMENTS,
@@ -148,7 +150,7 @@ class Packing(Fallible, Composite):
         mask[real:] = False
         fields = {name: column.reshape(-1, length) for name, column in zip((*self.fills, MASK), (*run.columns, mask))}
         if self.boundaries:
-            fields |= _boundaries(run.begins.reshape(-1, length))
+            fields |= boundaries_of(run.begins.reshape(-1, length))
         return [dict(zip(fields, rows)) for rows in zip(*fields.values())]
 
 
@@ -168,17 +170,6 @@ def _fills(name: str, fill: Fill) -> NDArray[Any]:
     for value in values:
         check_number(f"per_token[{name!r}]", value)
     return np.array(values, _TYPES[np.array(values).dtype.kind])
-
-
-def _boundaries(begins: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
-    """Position ids and cumulative lengths, for a matrix with a row for each block."""
-    count, length = begins.shape
-    columns = np.arange(length, dtype=np.int64)
-    rows, starts = np.nonzero(begins | (columns == 0))
-    bounds = np.full((count, length + 1), length, np.int32)
-    bounds[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = starts
-    sizes = np.diff(rows * length + starts, append=count * length)
-    return {POSITIONS: columns - np.repeat(starts, sizes).reshape(count, length), BOUNDS: bounds}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -224,7 +215,8 @@ class PackWhole(Packing, Plannable, WindowStage):
             )
         if not size:
             raise DataError("it has no token, so it would have no place in a block")
-        return (*columns, {name: value for name, value in sample.items() if name not in self.fills})
+        packed = {own_name(sample, name) for name in self.fills}
+        return (*columns, {name: value for name, value in sample.items() if name not in packed})
 
     def parts(self) -> tuple[PipelineStage, ...]:
         return (*super().parts(), _Blocks(self)) if self.by is None else (Member(self), _PlannedBlocks(self))
@@ -306,6 +298,8 @@ class Varlen(SampleStage):
 def _joined(batch: Any) -> dict[str, Any]:
     import torch
 
+    if isinstance(batch, Mapping) and (stored := own_name(batch, BOUNDS)) != BOUNDS:
+        batch = {BOUNDS if name == stored else name: value for name, value in batch.items()}
     if not isinstance(batch, Mapping) or getattr(batch.get(BOUNDS), "ndim", 0) != 2:
         raise UsageError("varlen needs batches of blocks. Put .pack(length, boundaries=True).batched(size) before it.")
     sizes = np.diff(np.asarray(batch[BOUNDS])).ravel()
