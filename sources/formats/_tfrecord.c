@@ -52,7 +52,9 @@ enum { LANE = 512 };
 static uint32_t past_lane[4][256]; /* What each byte of a checksum becomes over LANE zeros. */
 
 static inline uint32_t shifted(uint64_t crc) {
-    return past_lane[0][crc & 255] ^ past_lane[1][crc >> 8 & 255] ^ past_lane[2][crc >> 16 & 255] ^ past_lane[3][crc >> 24];
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++) result ^= past_lane[i][crc >> 8 * i & 255];
+    return result;
 }
 
 TARGET static void fill_past_lane(void) {
@@ -185,7 +187,8 @@ static inline int hold(Parser *parser, const void *values, size_t size) {
 
 /* One field of a list: a value, or packed values. */
 static int hold_field(Parser *parser, Field *field) {
-    if (parser->kind == BYTES_LIST) return field->wire == SIZED ? hold(parser, &field->body, sizeof(Span)) : malformed();
+    if (parser->kind == BYTES_LIST)
+        return field->wire == SIZED ? hold(parser, &field->body, sizeof(Span)) : malformed();
     if (parser->kind == INT64_LIST && field->wire == VARINT) return hold(parser, &field->value, 8);
     if (field->wire != SIZED && !(parser->kind == FLOAT_LIST && field->wire == FIXED32)) return malformed();
     Span body = field->body;

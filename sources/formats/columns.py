@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ def column_batches(batch: Any, starts: Sequence[int], rows: int) -> list[dict[st
     """For each of `starts`, a dict of the next `rows` rows of each column."""
     types = require("pyarrow", "parquet").types
     results: list[dict[str, Any]] = [{} for _ in starts]
+    cuts = [slice(start, start + rows) for start in starts]
     for name, column in zip(batch.schema.names, batch.columns):
         # One conversion, then views, since a call into pyarrow costs more than a small batch does.
-        whole = _numeric(column, types)
+        if (whole := _numeric(column, types)) is not None:
+            for result, cut in zip(results, cuts):
+                result[name] = whole[cut]
+            continue
         for result, start in zip(results, starts):
-            if whole is not None:
-                result[name] = whole[start : start + rows]
-            else:
-                part = column.slice(start, rows)
-                values = _numeric(part, types) if _is_numeric(column.type, types) else None
-                result[name] = part.to_pylist() if values is None else values
+            part = column.slice(start, rows)
+            values = _numeric(part, types) if _is_numeric(column.type, types) else None
+            result[name] = part.to_pylist() if values is None else values
     return results
 
 
@@ -37,10 +39,14 @@ def _is_numeric(kind: Any, types: Any) -> bool:
 def _numeric(column: Any, types: Any) -> Any:
     """Numbers as an array, and lists of them as a list of arrays; None if there is a null or another type."""
     kind = column.type
-    if column.null_count or not _is_numeric(kind, types):
+    if column.null_count:
         return None
-    if not types.is_nested(kind):
-        return _writable(column)
+    if (dtype := _dtypes().get(kind.id)) is not None:
+        return _writable(column, dtype)
+    if not _is_numeric(kind, types):
+        return None
+    if types.is_boolean(kind):
+        return np.require(column.to_numpy(zero_copy_only=False), requirements="W")
     values = _numeric(column.flatten(), types)
     if values is None:
         return None
@@ -52,12 +58,16 @@ def _numeric(column: Any, types: Any) -> Any:
     return [values[row * kind.list_size : (row + 1) * kind.list_size] for row in range(len(column))]
 
 
-def _writable(column: Any) -> Any:
+@cache
+def _dtypes() -> dict[int, np.dtype[Any]]:
+    """NumPy's type for the id of each of Arrow's that is laid out alike."""
+    dtypes = map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+    return {require("pyarrow", "parquet").from_numpy_dtype(dtype).id: dtype for dtype in dtypes}
+
+
+def _writable(column: Any, dtype: np.dtype[Any]) -> Any:
     """pyarrow's views are read-only, which torch warns of, though nothing else holds their memory."""
-    array = column.to_numpy(zero_copy_only=False)
-    if array.flags.writeable:
-        return array
-    memory = column.buffers()[1]
-    if memory is None or not memory.is_mutable:
-        return array.copy()
-    return np.frombuffer(memory, array.dtype, len(array), column.offset * array.itemsize)
+    if not len(column):
+        return np.empty(0, dtype)
+    array = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+    return array if array.flags.writeable else array.copy()

@@ -53,7 +53,7 @@ class ParquetFile(TableFile):
                 native,
                 metadata=self.footer,
                 buffer_size=buffer,
-                pre_buffer=False,
+                pre_buffer=source.is_local and not buffer,  # Or one thread reads every column before any is decoded.
                 page_checksum_verification=True,
             )
             # pyarrow's threads must not call into Python: they hang an interpreter that is exiting.

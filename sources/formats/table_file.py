@@ -14,7 +14,7 @@ from shardline.sources.formats.files import File
 from shardline.sources.storage import ByteStream, Storage
 
 Span = tuple[int, int]
-Path = tuple[str, ...]  # a column's name, and then those of fields in its structs
+FieldPath = tuple[str, ...]  # a column's name, and then those of fields in its structs
 
 
 class Group(NamedTuple):
@@ -37,7 +37,7 @@ class TableFile:
 
     groups: list[Group]
     schema: Any  # of all its columns, also those that are not selected
-    paths: list[Path]  # of the selected columns; empty if all are
+    paths: list[FieldPath]  # of the selected columns; empty if all are
 
     def __init__(self, file: File, columns: Sequence[str] | None) -> None:
         self.file, self.columns = file, columns
@@ -72,10 +72,10 @@ class TableFile:
         self.paths = [fields[column][0] for column in self.columns or ()]
 
 
-def named_fields(schema: Any) -> dict[str, tuple[Path, Any]]:
+def named_fields(schema: Any) -> dict[str, tuple[FieldPath, Any]]:
     """The path and type of each column, and of each field of a struct, as "meta.width". The shallowest has a name."""
     is_struct, named = require("pyarrow", "parquet").types.is_struct, {}
-    found: list[tuple[Path, Any]] = [((field.name,), field.type) for field in schema]
+    found: list[tuple[FieldPath, Any]] = [((field.name,), field.type) for field in schema]
     for path, kind in found:
         if (name := ".".join(path)) not in named:
             named[name] = path, kind
@@ -84,7 +84,7 @@ def named_fields(schema: Any) -> dict[str, tuple[Path, Any]]:
     return named
 
 
-def _field_at(batch: Any, path: Path) -> Any:
+def _field_at(batch: Any, path: FieldPath) -> Any:
     array = batch.column(path[0])
     for name in path[1:]:
         array = array.flatten()[array.type.get_all_field_indices(name)[0]]  # null where the struct is

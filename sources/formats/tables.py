@@ -287,9 +287,10 @@ class _Tables(Catalog):
 
 def _regular(batches: Iterator[Any], rows: int, total: int) -> Iterator[Any]:
     """Batches of exactly `rows` rows, and then the remainder of `total`."""
-    held = None
+    held: Any = ()
     for batch in batches:
         held = batch if not held else require("pyarrow", "parquet").concat_batches([held, batch])
         while total and len(held) >= (count := min(rows, total)):
-            yield held.slice(0, count)
-            held, total = held.slice(count), total - count
+            whole = len(held) == count
+            yield held if whole else held.slice(0, count)
+            held, total = () if whole else held.slice(count), total - count

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardline.sources.catalog import Catalog, Known, Run
+from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats import _tfrecord
 from shardline.sources.formats.base import Format
@@ -21,7 +21,7 @@ from shardline.sources.formats.offsets import check_index, with_index
 from shardline.sources.formats.records import Framed
 from shardline.sources.formats.searching import LISTED, each_named
 from shardline.sources.hashing import digest
-from shardline.sources.storage import Storage, Urls
+from shardline.sources.storage import ByteStream, Storage, Urls
 from shardline.sources.storage.patterns import natural
 from shardline.sources.storage.urls import join, redact
 
@@ -145,6 +145,16 @@ def _inflated(file: File, chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise DataError(f"{file.name}: the zlib data is {problem}, near byte {taken:,} of the file. Copy it again.")
 
 
+def _views(file: File, stream: ByteStream, position: int) -> Iterator[Any]:
+    """A plain file's chunks, each valid until the next. `Content` would copy them twice, which images feel."""
+    view = memoryview(bytearray(2 * CHUNK_BYTES))
+    while count := stream.readinto(view):
+        file.check_size(stream.size)
+        position += count
+        yield view[:count]
+    file.check_size(position)
+
+
 class _TfRecords(Framed):
     def __init__(self, storage: Storage, files: Sequence[File], options: TfRecords) -> None:
         lists: frozenset[str] | Literal[True] = options.lists is True or frozenset(options.lists or ())
@@ -152,6 +162,13 @@ class _TfRecords(Framed):
         ScannedCatalog.__init__(self, storage, files, {"format": "tfrecords", "features": digest(form)})
         self._limits, self._columns = storage.limits, options.columns
         self._form = options.raw, options.columns and frozenset(options.columns), lists, frozenset(options.scalars)
+
+    def scan(self, part: int, cursor: int) -> Reading:
+        file = self.files[part]
+        if not file.plain or not (offset := max(0, cursor - file.first_key)) < (file.size or 0):
+            return super().scan(part, cursor)
+        stream = self.storage.open(file.url, offset, file.size)
+        return Reading(self._runs(file, _views(file, stream, offset), offset), stream.close)
 
     def _runs(self, file: File, chunks: Iterator[bytes], offset: int) -> Iterator[Run]:
         if not file.plain:
@@ -179,11 +196,11 @@ class _TfRecords(Framed):
         held: list[bytes] = []
         size, needed = 0, _HEADER
         for chunk in chunks:
-            held.append(chunk)
             size += len(chunk)
             if size < needed:
+                held.append(bytes(chunk))
                 continue
-            data = b"".join(held)
+            data = b"".join([*held, chunk])
             values, edges, faults = _tfrecord.records(data, key, self._limits.member_bytes, *self._form, _NUMPY)
             for number in faults:
                 values[number] = self._error(_place(file, edges[number]), values[number])

@@ -211,7 +211,7 @@ def test_fuzzed_examples_give_a_sample_or_a_fault():
 
 def test_an_index_makes_it_countable(save, tmp_path):
     save(numbered(range(300)))
-    sl.build_index(tmp_path / "a.tfrecord")
+    sl.tools.index(tmp_path)
     source = sl.tfrecords(tmp_path, scalars=["id"]).shuffle(16)
     found = [sample["id"] for sample in source]
     assert len(source) == 300 and found != sorted(found) == list(range(300))

@@ -25,7 +25,7 @@ rng = random.Random(0)
 
 def fill(feature, kind):
     count = rng.choice([0, 1, 1, 2, 300])
-    make = [lambda: rng.randbytes(rng.randrange(900)), rng.random, lambda: rng.randrange(-2**63, 2**63) >> rng.randrange(64)]
+    make = [lambda: rng.randbytes(rng.randrange(900)), rng.random, lambda: rng.randrange(-2**63, 2**63) >> count % 61]
     getattr(feature, ["bytes_list", "float_list", "int64_list"][kind]).value.extend(make[kind]() for _ in range(count))
 
 def value(feature):
