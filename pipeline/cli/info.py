@@ -28,6 +28,8 @@ def _lines(found: Info) -> Iterator[str]:
     counts, sizes = [s.samples for s in found.shards] or [0], [s.size for s in found.shards] or [0]
     traits = {"indexed": "indexed", "checksums": "with checksums", "compressed": "compressed"}
     told = ", ".join(f"{sum(getattr(s, name) for s in found.shards):,} {words}" for name, words in traits.items())
+    if found.format:
+        yield f"format   {found.format}"
     yield f"shards   {len(found.shards):,} ({told})"
     yield f"samples  {found.samples:,} ({min(counts):,} to {max(counts):,} in a shard)"
     spread = f" ({size(min(sizes))} to {size(max(sizes))} in a shard)"

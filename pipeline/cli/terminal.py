@@ -52,7 +52,10 @@ def emit(result: Result, as_json: bool) -> None:
 
 
 def _plain(value: Any) -> Any:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if fields.get("format", "") is None:  # Results for tar shards name none.
+        del fields["format"]
+    return fields
 
 
 def complain(message: str) -> None:

@@ -26,5 +26,6 @@ def run(args: argparse.Namespace) -> Result:
         for f in done.findings
     ]
     read = f"{counted(done.shards, 'shard')} of {counted(done.samples, 'sample')}"
+    read += f", read as {done.format}" if done.format else ""
     lines.append(f"{counted(len(done.findings), 'finding')} in {read}.")
     return Result(done, lines, int(bool(done.findings)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import tarfile
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -81,8 +82,8 @@ def _of_folder(storage: Storage, folder: str, inside: list[str]) -> set[str]:
         return set()
     if "index.json" in names and _is_mds_index(storage, join(folder, "index.json")):
         return {"mds"}
-    urls = [url for url, name in zip(inside, names) if _by_name(name) - _TEXT]
-    if not urls:  # classes of images, or partitions of a table
+    urls = inside
+    if not any(_by_name(name) - _TEXT - {"files"} for name in names):  # Classes and partitions lie in subfolders.
         base = len(join(folder, ""))
         visible = (url for url in storage.walk(folder) if "/." not in url[base - 1 :])
         urls = list(islice(visible, _SEEN))
@@ -101,10 +102,9 @@ def _of_files(storage: Storage, urls: Sequence[str], in_folder: bool = False) ->
     claims = {url: _by_name(name) for url, name in names.items()}
     votes = Counter(kind for kinds in claims.values() for kind in kinds)
     loose = votes.pop("files", 0)
-    if (
-        loose
-        and 4 * loose >= max(votes.values(), default=0)
-        and loose > max((votes[k] for k in votes.keys() - _TEXT), default=0)
+    # Images may each have several captions or arrays beside them, and tables may have a logo.
+    if loose and all(
+        count <= 4 * loose if kind in {*_TEXT, "tokens"} else count < loose for kind, count in votes.items()
     ):
         kinds = {"files"}
     else:
@@ -116,7 +116,7 @@ def _of_files(storage: Storage, urls: Sequence[str], in_folder: bool = False) ->
     if not names or (in_folder and not kinds):
         return set()
     head = _head(storage, next((url for url, each in claims.items() if each & kinds), urls[0]))
-    if head is None or head[257:262] == b"ustar" or (head == bytes(_HEAD) and not kinds):
+    if head is None or _is_tar(head):
         return set()
     by_content = {kind for magic, kind in _MAGIC.items() if re.match(magic, head)}
     if not kinds and not by_content and _is_tfrecord(head):
@@ -169,6 +169,13 @@ def _head(storage: Storage, url: str) -> bytes | None:
     return head[:_HEAD]
 
 
+def _is_tar(head: bytes) -> bool:
+    """The oldest headers have no magic word, but do have a checksum."""
+    with suppress(tarfile.TarError):
+        return bool(tarfile.TarInfo.frombuf(head, "utf-8", "replace"))
+    return head[257:262] == b"ustar"
+
+
 def _is_tfrecord(head: bytes) -> bool:
     """Whether a length comes first, and then its masked CRC-32C."""
     crc = 0xFFFFFFFF
@@ -187,7 +194,7 @@ def options_for(storage: Storage, urls: Urls, name: str, given: FormatOptions) -
     if unknown := options.keys() - taken.keys():
         has = f"Its options are: {', '.join(taken)}." if taken else "It has none."
         raise UsageError(f"The format {name!r} has no option {min(unknown)!r}. {has}")
-    if name == "tokens" and "length" in taken and not options.get("documents"):
+    if name == "tokens" and not options.get("documents"):
         options.setdefault("length", TOKEN_BLOCK)
     if name == "records" and all(map(_MSGPACK.search, map(basename, storage.expand(urls, (*kind.suffixes, ".bin"))))):
         options.setdefault("prefix", "msgpack")

@@ -55,12 +55,13 @@ class ShardInfo:
 
 @dataclass(frozen=True)
 class Info:
-    """A dataset's samples and bytes as stored, each field by name, and each shard."""
+    """A dataset's samples and bytes as stored, each field by name, and each shard. `format` is None for tar."""
 
     samples: int
     size: int
     fields: dict[str, Field]
     shards: list[ShardInfo]
+    format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ def _source_info(source: Source, runner: Runner, fields: bool) -> Info:
     ]
     samples = counts.total()
     size = sum(sizes.values()) if all(sizes.values()) else catalog.nbytes or sum(sizes.values())
-    return Info(samples, size, _fields(samples, tallies if fields else ()), abouts)
+    return Info(samples, size, _fields(samples, tallies if fields else ()), abouts, source.name)
 
 
 def info(

@@ -31,11 +31,15 @@ from shardline.tools.source_findings import check_stretches, hash_findings, open
 
 @dataclass(frozen=True)
 class Verified:
-    """How many shards and samples were read, and what is wrong. A sound dataset has no findings."""
+    """How many shards and samples were read, and what is wrong. A sound dataset has no findings.
+
+    `format` is the source that read them, or None for tar.
+    """
 
     shards: int
     samples: int
     findings: list[Finding]
+    format: str | None = None
 
 
 def verify(
@@ -102,7 +106,7 @@ def _verify_source(source: Source, runner: Runner, decode: bool, work: str | os.
     dataset, findings, places = open_what_opens(source)
     unopened = {finding.shard for finding in findings if finding.kind != "stale index"}
     if dataset is None:
-        return Verified(len(unopened), 0, findings)
+        return Verified(len(unopened), 0, findings, source.name)
     with closing(dataset):
         urls, names, tasks = list(dataset.catalog.urls), set(dataset.catalog.names), dataset.tasks()
         check = partial(check_stretches, dataset, decode, places)
@@ -122,7 +126,7 @@ def _verify_source(source: Source, runner: Runner, decode: bool, work: str | os.
         stale = [finding for finding in findings if finding.kind == "stale index"]
         return replace(again, findings=list(dict.fromkeys(stale + again.findings)))
     findings += hash_findings(source, runner)
-    return Verified(len(names | unopened), sum(count for count, _ in results), findings)
+    return Verified(len(names | unopened), sum(count for count, _ in results), findings, source.name)
 
 
 def _folder_findings(storage: Storage, shards: Sequence[Shard]) -> Iterator[Finding]:

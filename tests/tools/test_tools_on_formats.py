@@ -92,6 +92,9 @@ MDS_INDEX = '{"shards": [{"column_encodings": ["int"]}], "version": 2}'
         ({"train-00000-of-01024": b"\0"}, "", "tfrecords"),
         ({"cat/1.jpg": JPEG, "dog/1.jpg": JPEG}, "", "files"),
         ({"1.jpg": JPEG, "1.txt": "a", "1.json": "{}", "metadata.csv": "a"}, "", "files"),
+        ({"1.jpg": JPEG, "1.npy": b"\x93NUMPY"}, "", "files"),
+        ({"logo.jpg": JPEG, "README.md": "hi", "data/a.parquet": PARQUET}, "", "parquet"),
+        ({"a.bin": b"\1\0", "a.idx": b"MMIDIDX"}, "", "tokens"),
         ({"a.tar": b"", "a.parquet": PARQUET, "a_stats.json": "{}"}, "", None),
         ({"a.tar": b"", "a.parquet": PARQUET}, "*", None),
         ({"train/a.tar": b"", "notes.txt": "hi"}, "", None),
@@ -154,6 +157,7 @@ def test_info_counts_fields_as_it_does_for_shards(tmp_path, capsys):
         ("data/b.jsonl.gz", 1, len(files["b.jsonl.gz"]), True),
     ]
     ours, tars = (run_json(capsys, "info", url, "-j", 1) for url in ("data", write_dataset(tmp_path / "tars")))
+    assert ours.pop("format") == "jsonl"
     assert ours.keys() == tars.keys() and ours["shards"][0].keys() == tars["shards"][0].keys()
 
 
@@ -191,7 +195,7 @@ def test_verify_goes_on_after_damage(tmp_path, capsys):
     ]
     status, output, _ = run(capsys, "verify", "data/a.jsonl")
     assert status == 1 and "data/a.jsonl, key '2': line 2 (byte 2)" in output
-    assert run(capsys, "verify", "data/c.jsonl")[:2] == (0, "0 findings in 1 shard of 1 sample.\n")
+    assert run(capsys, "verify", "data/c.jsonl")[:2] == (0, "0 findings in 1 shard of 1 sample, read as jsonl.\n")
     assert not list((tmp_path / ".cache/shardline").iterdir())
 
 
@@ -335,6 +339,23 @@ def test_loose_files(tmp_path, zipped):
     assert faults(url, decode=True) == [("undecodable", url, "cat/2")]
     assert sl.tools.get("dog/1", url)["png"] == files["dog/1.png"]
     assert shown(url).count("<img") == 2
+
+
+def test_token_files(tmp_path, capsys):
+    ids = np.arange(1, 5001, dtype="uint16")
+    write_files(tmp_path / "data", {"a.bin": ids.tobytes(), "tokenizer.json": "{}"})
+    np.save("data/b.npy", ids[:100])
+    assert [shard.samples for shard in sl.tools.info("data", workers=1).shards] == [3, 1]
+    assert run_json(capsys, "info", "data", "--option", "length=100", "--no-fields")["samples"] == 51
+    documents = {"documents": True, "eos": 50}
+    assert sl.tools.info("data", format_options=documents, workers=1).fields["input_ids"].size == 8 * 5100
+    assert ">2049 2050 2051 " in shown("data")
+    assert faults("data") == []
+    (tmp_path / "data/b.npy").write_bytes((tmp_path / "data/b.npy").read_bytes()[:-2])
+    ids[2500] = 60_000
+    ids.tofile("data/a.bin")
+    found = faults("data", format_options={"vocab_size": 6000})
+    assert found == [("damaged", "b.npy", None), ("damaged", "a.bin", "1")]
 
 
 def test_csv(tmp_path, capsys):
