@@ -43,7 +43,7 @@ def expand(
 ) -> list[str]:
     """The URLs that `urls` names. Lists and braces keep their order; globs and folders are sorted."""
     found: list[str] = []
-    for pattern in _patterns(urls, limits):
+    for pattern in split_patterns(urls, limits):
         for url in pattern:
             if is_command(url):
                 found.append(url)
@@ -58,7 +58,7 @@ def expand(
     return found
 
 
-def _patterns(urls: Urls, limits: Limits) -> Iterator[list[str]]:
+def split_patterns(urls: Urls, limits: Limits) -> Iterator[list[str]]:
     if isinstance(urls, bytes) or not isinstance(urls, str | os.PathLike | Iterable):
         raise UsageError(f"URLs are a string, a path or a list of them, not {type(urls).__name__}.")
     if isinstance(urls, set | frozenset):  # its order differs between processes

@@ -269,3 +269,20 @@ def test_the_contract(pets, form):
     with serve(pets) as server:
         url = pets if form == "folder" else f"{server.url}/{form}"
         sl.testing.check(lambda **options: sl.files(url, **options).shuffle(4).to_tuple("__key__", "cls"))
+
+
+def test_a_state_resumes_on_a_copy_but_not_on_other_files(pets, tmp_path):
+    def make(url):
+        return sl.files(url, seed=3).shuffle(4).to_tuple("__key__")
+
+    whole, pipeline = list(make(pets)), make(pets)
+    samples = iter(pipeline)
+    first, state = [next(samples) for _ in range(5)], pipeline.state_dict()
+    pipeline.close()
+    resumed = make(zipped(tmp_path / "copy.zip", PETS))
+    resumed.load_state_dict(state)
+    assert first + list(resumed) == whole
+    with pytest.raises(sl.StateError):
+        other = make(write(pets, {"cat/new.png": b"x"}))
+        other.load_state_dict(state)
+        list(other)

@@ -107,7 +107,7 @@ def test_token_files_and_tfrecords(tmp_path):
     np.arange(64, dtype=np.uint16).tofile(tmp_path / "t.bin")
     options = {"length": 8, "dtype": "uint16"}
     pack(tmp_path / "t.bin", tmp_path / "out", format_options=options)
-    blocks = [sample["npy"].tolist() for sample in sl.shards(tmp_path / "out").decode()]
+    blocks = [sample["input_ids.npy"].tolist() for sample in sl.shards(tmp_path / "out").decode()]
     assert sorted(blocks) == np.arange(64).reshape(8, 8).tolist() != blocks
     record = bytes.fromhex("1200000000000000241f64250a100a0e0a056c6162656c12051a030a0107368c84b9")
     pack(write_files(tmp_path / "records", {"a.tfrecord": record * 3}), tmp_path / "examples")

@@ -86,6 +86,8 @@ class Fields:
         self._first = next((column for column, usual in self._usual.items() if usual), None)
         if names == ["value"]:
             self._first = "value"
+        arrays = [(c, value.size) for row in rows for c, value in row.items() if isinstance(value, np.ndarray)]
+        self._scalars = {c for c, _ in arrays} - {c for c, size in arrays if size != 1} - {"value", "input_ids"}
         self.has_files = any(
             isinstance(found, bytes) or found["bytes"] is not None
             for row in rows
@@ -141,7 +143,7 @@ class Fields:
                 yield self._field(column, extension), data
         elif _is_picture(value):
             yield self._field(column, "png"), encode("png", value)
-        elif isinstance(value, np.ndarray) and value.dtype != object and (value.size != 1 or column == "value"):
+        elif isinstance(value, np.ndarray) and value.dtype != object and column not in self._scalars:
             yield self._field(column, "npy"), encode("npy", value)
         elif isinstance(value, list) and value and all(_is_file(each) or _is_picture(each) for each in value):
             for number, each in enumerate(value):

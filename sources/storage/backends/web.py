@@ -206,7 +206,7 @@ class Web(Backend):
     def _follow(self, method: str, url: str, location: str, headers: dict[str, str]) -> Answer:
         for _ in range(_MOST_REDIRECTS):
             # Any header of the user's may be a secret, so none goes to another host.
-            private = self._credentials(url) if _same_host(url, location) else {}
+            private = self._credentials(url) if url == location or _same_host(url, location) else {}
             answer = self._send(method, location, private | headers)
             if answer.status not in _REDIRECTS or "Location" not in answer.headers:
                 return answer
