@@ -99,3 +99,8 @@ __all__ = [
     "trainers",
     "video",
 ]
+tokens: Callable[..., Pipeline]
+mds: Callable[..., Pipeline]
+tfrecords: Callable[..., Pipeline]
+csv: Callable[..., Pipeline]
+files: Callable[..., Pipeline]

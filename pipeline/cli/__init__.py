@@ -50,7 +50,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="shardline", description="Prepare and inspect datasets of tar shards.")
+    parser = _Parser(prog="shardline", description="Prepare and inspect datasets: tar shards and other formats.")
     parser.add_argument("--version", action="version", version=f"shardline {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

@@ -9,7 +9,7 @@ from typing import Any
 from shardline.config.spelling import inside, nearest
 from shardline.sources.errors import UsageError
 from shardline.sources.limits import Limits
-from shardline.sources.storage.patterns import _patterns
+from shardline.sources.storage.patterns import split_patterns
 from shardline.sources.storage.urls import is_command
 
 _SWITCHES = ("pipe:", "allow_pickle", "trust_remote_code", "storage_options")
@@ -67,7 +67,7 @@ class Permissions:
 
     def check_urls(self, text: str, where: str) -> None:
         """Refuse commands and unknown filesystems, however braces and "::" spell them."""
-        for pattern in _patterns(text, Limits()):
+        for pattern in split_patterns(text, Limits()):
             for url in pattern:
                 if is_command(url.strip()):
                     self._require("pipe:", f"{where} names a command or standard input.")

@@ -1,4 +1,4 @@
-"""Prepare and inspect datasets. Each function is one command of `shardline`, and is imported on first use."""
+"""Prepare and inspect datasets. All functions but `classes` are commands of `shardline`. Each is imported on first use."""
 
 import importlib
 import sys
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from shardline.tools.indexing import index
     from shardline.tools.inspecting import get, info, ls
     from shardline.tools.measuring.measure import measure
+    from shardline.tools.packing.classes import classes
     from shardline.tools.packing.pack import pack
     from shardline.tools.plan import plan
     from shardline.tools.preview import preview
@@ -16,9 +17,23 @@ if TYPE_CHECKING:
     from shardline.tools.resharding.reshard import reshard
     from shardline.tools.verifying import verify
 
-__all__ = ["get", "index", "info", "ls", "measure", "pack", "plan", "preview", "profile", "reshard", "verify"]
+__all__ = [
+    "classes",
+    "get",
+    "index",
+    "info",
+    "ls",
+    "measure",
+    "pack",
+    "plan",
+    "preview",
+    "profile",
+    "reshard",
+    "verify",
+]
 
 _HOMES = {
+    "classes": "packing.classes",
     "get": "inspecting",
     "index": "indexing",
     "info": "inspecting",

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardline.sources.errors import DataError, NotFoundError, ReadError, StaleIndexError
 from shardline.sources.formats.files import KEYS_PER_FILE
-from shardline.sources.formats.mds_compressed import _check_hash
+from shardline.sources.formats.mds_compressed import check_hash
 from shardline.sources.formats.mds_index import Stored, list_shards
 from shardline.sources.storage import Storage, redact, sibling
 from shardline.tools.dataset import Dataset, Source, Stretch, reporting
@@ -93,7 +93,7 @@ def _hash_finding(storage: Storage, task: tuple[str, Stored]) -> Finding | None:
     url, stored = task
     try:
         if len(data := storage.read(url, 0, stored.bytes)) == stored.bytes:  # Reading reports another size.
-            _check_hash(redact(url), stored, data)
+            check_hash(redact(url), stored, data)
     except NotFoundError:  # It is stored compressed, or reading reports it.
         pass
     except DataError as error:

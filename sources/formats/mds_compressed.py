@@ -23,7 +23,7 @@ def unpack(stream: ByteStream, name: str, shard: Shard, stored: Stored, limits: 
     limits.check("member_bytes", max(size, stored.bytes), f"{name}, which is decompressed in memory")
     packed = stream.readall()
     check_size(name, len(packed) if stream.size is None else stream.size, stored.bytes, packed)
-    _check_hash(name, stored, packed)
+    check_hash(name, stored, packed)
     if kind not in _STREAMED:
         data = _by_arrow(name, kind, packed, size)
     elif detect(packed) != _STREAMED[kind]:
@@ -40,7 +40,7 @@ def unpack(stream: ByteStream, name: str, shard: Shard, stored: Stored, limits: 
     return data
 
 
-def _check_hash(name: str, stored: Stored, data: bytes) -> None:
+def check_hash(name: str, stored: Stored, data: bytes) -> None:
     """One hash is enough, so the fastest at hand is taken."""
     for kind in sorted(stored.hashes, key=lambda kind: (not kind.startswith("xxh"), kind != "sha1", kind)):
         found = None

@@ -13,7 +13,7 @@ from shardline.sources.codecs.text import parse_json
 from shardline.sources.errors import DataError, NotFoundError, UsageError
 from shardline.sources.formats.files import impostor
 from shardline.sources.storage import Storage, Urls, redact
-from shardline.sources.storage.patterns import _patterns
+from shardline.sources.storage.patterns import split_patterns
 from shardline.sources.storage.urls import basename, is_command, join, sibling
 
 COMPRESSIONS = ("zstd", "gz", "bz2", "br", "snappy")
@@ -50,7 +50,9 @@ class Shard(msgspec.Struct):
 
 def list_shards(storage: Storage, urls: Urls) -> tuple[list[str], list[tuple[str, Shard]]]:
     """The indexes and single shards that `urls` names, and all their shards, each with the URL of its index."""
-    found = [each for pattern in _patterns(urls, storage.limits) for url in pattern for each in _files(storage, url)]
+    found = [
+        each for pattern in split_patterns(urls, storage.limits) for url in pattern for each in _files(storage, url)
+    ]
     if not found:
         raise UsageError("The list of URLs is empty. Pass the folder of an MDS dataset, or a list of them.")
     homes = [sibling(url, _INDEX) if basename(url).endswith(SUFFIXES) else url for url in found]

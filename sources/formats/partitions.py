@@ -61,9 +61,7 @@ def find_tables(storage: Storage, urls: Urls, suffixes: tuple[str, ...], partiti
                 found.append(_located(join(named.url, "/".join(path)), folders, True))
             continue
         _warn_of_the_rest(named)
-        is_pattern = not named.names and named.files != [named.url]
-        wanted = is_pattern if partitions is None else partitions
-        found += [_located(url, _folders_above(url) if wanted else [], False) for url in named.files]
+        found += [_located(url, _folders_above(url) if partitions else [], False) for url in named.files]
     return found
 
 
@@ -79,7 +77,8 @@ def _warn_of_the_rest(named: Named) -> None:
     for log in named.names & _LOGS.keys():
         warnings.warn(_versioned(named.url, _LOGS[log]), ShardlineWarning, stacklevel=2)
     if left := [name for name in named.names if "=" in name and "." not in name.rpartition("=")[2]]:
-        message = f"{redact(named.url)} has tables itself, so {min(left)} is not read. End the URL with /**/* for all."
+        message = f"{redact(named.url)} has tables itself, so {min(left)} is not read. "
+        message += "For all, end the URL with /**/* and pass partitions=True."
         warnings.warn(message, ShardlineWarning, stacklevel=2)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -55,8 +57,7 @@ class Spans:
             start, size = int(starts[0]), int(stops[-1] - starts[0])
             with stream:
                 self._open_more()
-                data = stream.read(size) if size else b""
-                data += stream.readall() if len(data) < size else b""
+                data = _read(stream, start, size)
                 self._file.check_size(stream.size)
             if len(data) < size:
                 raise DataError(
@@ -70,3 +71,12 @@ class Spans:
         self._waiting.clear()
         while self._open:
             self._open.popleft()[2].close()
+
+
+def _read(stream: ByteStream, start: int, size: int) -> bytes:
+    """All of a stream. A local file is read without the copy that a stream makes, which then words any failure."""
+    if (descriptor := stream.descriptor) is not None:
+        with suppress(OSError):
+            if len(data := os.pread(descriptor, size, start)) == size:
+                return data
+    return stream.readall()

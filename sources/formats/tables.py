@@ -48,7 +48,7 @@ class Parquet(Format):
             row group has the remainder. Numbers and booleans are NumPy arrays; any other column is a list,
             as is one that has a null in that batch.
         partitions: Whether folders such as `year=2024` give columns. By default, those below a folder that you
-            name do, and those that a pattern's files are in. True also takes them from single files' paths.
+            name do. True also takes them from the folders that files and patterns lie in.
         options: As for `sl.lines`.
 
     >>> import pyarrow, pyarrow.parquet

@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, UsageError
+from shardline.sources.formats.token_blocks import BOUNDS as BOUNDS
+from shardline.sources.formats.token_blocks import MASK as MASK
+from shardline.sources.formats.token_blocks import POSITIONS as POSITIONS
+from shardline.sources.formats.token_blocks import TOKENS as TOKENS
 from shardline.stages.base.arguments import brief
-from shardline.stages.samples import find_field
+from shardline.stages.samples import find_field, own_name
 
-TOKENS, MASK, POSITIONS, BOUNDS, SAMPLES = "input_ids", "attention_mask", "position_ids", "cu_seqlens", "samples"
-DOCUMENTS = "__documents__"
+SAMPLES, DOCUMENTS = "samples", "__documents__"
 
 
 def as_sample(value: Any, field: str) -> Mapping[str, Any]:
@@ -51,7 +54,7 @@ def token_ids(value: Any, name: str) -> NDArray[Any]:
 
 def own_mask(sample: Mapping[str, Any], length: int) -> NDArray[np.bool_] | None:
     """The attention mask that a sample came with, if it is one for `length` tokens."""
-    if (given := sample.get(MASK)) is None or (mask := np.asarray(given)).shape != (length,):
+    if (given := sample.get(own_name(sample, MASK))) is None or (mask := np.asarray(given)).shape != (length,):
         return None
     return mask.astype(bool)
 

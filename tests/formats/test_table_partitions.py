@@ -90,7 +90,12 @@ def test_what_is_named_decides_which_folders_count(root):
     folder = root / "year=2024" / "lang=en"
     assert next(iter(sl.parquet(folder))) == next(iter(sl.parquet(folder / "part-0.parquet"))) == {"id": 4}
     whole = {"id": 4, "lr": 3, "year": 2024, "lang": "en"}
-    assert next(iter(sl.parquet(folder / "*.parquet"))) == next(iter(sl.parquet(folder, partitions=True))) == whole
+    assert next(iter(sl.parquet(folder / "*.parquet"))) == {"id": whole["id"]}
+    assert (
+        next(iter(sl.parquet(folder / "*.parquet", partitions=True)))
+        == next(iter(sl.parquet(folder, partitions=True)))
+        == whole
+    )
     assert {"id": 4, "lang": "en"} in list(sl.parquet(folder.parent))
     with serve(root) as server:
         found = sl.parquet(server.url + "/year={2024,2023}/lang=en/part-0.parquet")
