@@ -72,6 +72,8 @@ def index(
                 return Indexed(0, 0, 0, name)
             if checksums or key or not end_marker:
                 raise UsageError(f"checksums, key and end_marker are for tar shards, not for the format {name!r}.")
+            if name == "tfrecords" and not format_options:  # Where records lie does not depend on what they hold.
+                format_options = {"raw": True}
             kind = formats.named(name)(**options_for(storage, urls, name, format_options))
             files = index_files(storage, urls, kind, out=out, overwrite=overwrite, run=run)
             return Indexed(len(files), sum(file.samples for file in files), sum(file.size for file in files), name)

@@ -50,6 +50,9 @@ class ScannedCatalog(FileCatalog):
         """A `scan` of a whole file, however it is divided into parts."""
         return self.scan(number, 0)
 
+    def prepare(self, number: int) -> None:
+        """Fetch what `parse_range` will need of a file besides its `data`. It only saves time."""
+
     def parse_range(self, number: int, data: bytes, offset: int, start: int) -> Iterator[Run]:
         """The samples from `start` on in `data`, which lies at `offset` in a plain file and ends where a sample does.
 

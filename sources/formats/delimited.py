@@ -141,6 +141,9 @@ class _CsvCatalog(ScannedCatalog):
         if offset == sheet.start and sheet.names == [] and self.files[part].size:
             warnings.warn(f"{self.names[part]} holds no rows.", ShardlineWarning, stacklevel=2)
 
+    def prepare(self, number: int) -> None:
+        self._sheet(number)
+
     def parse_range(self, number: int, data: bytes, offset: int, start: int) -> Iterator[Run]:
         sheet = self._sheet(number)
         return sheet.runs(iter([whole_lines(data, offset, start, sheet.charset, self.files[number].size)]))

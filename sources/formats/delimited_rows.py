@@ -78,15 +78,6 @@ def _reader(lines: Iterator[str], dialect: Dialect, strict: bool) -> Iterator[li
     return ([cell.strip() for cell in row] for row in rows) if padded else rows
 
 
-def simple_rows(lines: list[str], dialect: Dialect) -> list[list[str]] | None:
-    """A row for each line, with no Python call for each; None if some line needs `split_rows`."""
-    try:
-        rows = list(_reader(iter(lines), dialect, strict=True))
-    except csv.Error:
-        return None
-    return rows if len(rows) == len(lines) else None
-
-
 def split_rows(
     lines: Sequence[str], dialect: Dialect, start: int = 0, *, ended: bool = True, strict: bool = True
 ) -> Iterator[Cells]:
@@ -155,8 +146,8 @@ def find_heading(
         return None
     (named, *_), separator, (*titles, header) = max(choices, key=lambda choice: choice[0])
     # A header such as "name, age" shows that the spaces after separators are no data.
-    text = "".join(lines[header.first : header.beyond])
-    padded = text.count(separator + " ") >= max(len(trimmed(header.cells)) - 1, 1)
+    written = trimmed(next(split_rows(lines, Dialect(separator, False, quoted), header.first, strict=False)).cells)
+    padded = len(written) > 1 and all(cell.startswith(" ") for cell in written[1:])
     return Heading(Dialect(separator, padded, quoted), header, titles, bool(named))
 
 

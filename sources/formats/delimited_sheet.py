@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from shardline.sources.catalog import Run
 from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import unsupported
 from shardline.sources.errors import DataError, ShardlineWarning, cause_of, is_fatal
+from shardline.sources.formats import _delimited
 from shardline.sources.formats import delimited_rows as rows_of
 from shardline.sources.formats.delimited_cells import TYPES, converted, is_number
 from shardline.sources.formats.delimited_rows import Cells, Dialect, trimmed
@@ -61,12 +62,10 @@ class Sheet:
         self.start = int(lines.edges[self._line])
         if self.names:
             check_columns(file.name, [*(options.columns or ()), *(options.types or ())], self.names)
-        self._kept = list(options.columns or self.names)
-        self._places = [self.names.index(name) for name in self._kept if self.names]
-        types = {name: TYPES[kind] if isinstance(kind, str) else kind for name, kind in (options.types or {}).items()}
-        self._types = [
-            (name, self.names.index(name), kind) for name, kind in types.items() if name in self._kept and self.names
-        ]
+        self._places = {name: self.names.index(name) for name in options.columns or self.names if self.names}
+        types = (options.types or {}).items()
+        self._types = {name: TYPES[kind] if isinstance(kind, str) else kind for name, kind in types}
+        self._most = 0 if options.multiline is False else options.row_bytes  # for a row of several lines
 
     def _first_lines(self, top: bytes) -> Lines:
         """The whole lines from which the layout is told. It sets `charset`."""
@@ -95,6 +94,7 @@ class Sheet:
         self._header: list[str] | None = None
         if isinstance(given, Sequence):
             self.names, self._dialect = list(given), self._dialect._replace(padded=False)
+            self._header = self.names if len(self.names) > 1 else None
             return int(bool(texts) and rows_of.declares_separator(texts[0]))
         if heading is None:
             if line or not is_all:
@@ -160,21 +160,42 @@ class Sheet:
             if size and (batch is None or size >= 2 * tried):
                 lines = _joined(held)
                 line = self._line if lines.edges[0] == self.start else line
-                run, used = self._run(lines, line, ended=batch is None)
+                run, used = (batch is not None and self._regular_run(lines)) or self._run(
+                    lines, line, ended=batch is None
+                )
                 if run.values:
                     yield run
                 held, line = [lines.only(used, len(lines.edges) - 1)], None if line is None else line + used
                 size = tried = len(held[0].data)
 
+    def _regular_run(self, lines: Lines) -> tuple[Run, int] | None:
+        """What `_run` gives, several times sooner, if there is a whole row and none that needs judgment."""
+        (separator, padded, quoted), data, key = self._dialect, lines.data, int(lines.edges[0]) + self._file.first_key
+        if padded or not separator.isascii() or len(data) > self._limits.member_bytes:
+            return None
+        if self.charset.encoding != "utf-8" or b"\0" in data or b"\x1a" in data:
+            return None
+        first, wary = (
+            self._header[0] if self._header else None,
+            self._options.multiline is None and not self._has_warned,
+        )
+        try:
+            if not data.isascii() and "\ufeff" in data.decode():
+                return None
+            layout = separator.encode(), quoted, len(self.names), self._places
+            values, edges = _delimited.rows(data, key, *layout, first, self._most, wary) or ([], [])
+            run = Run(self._typed(values), edges[:-1], self._memory(lines), edges[1:])
+        except (UnicodeError, DataError):
+            return None
+        return (run, int(np.searchsorted(lines.edges, edges[-1] - self._file.first_key))) if values else None
+
+    def _memory(self, lines: Lines) -> int:
+        return len(lines.data) + len(lines.edges) * (200 + 64 * len(self._places))
+
     def _run(self, lines: Lines, line: int | None, ended: bool) -> tuple[Run, int]:
         """The samples of the whole rows, and how many lines those have."""
         texts, faults = self._decoded(lines)
         edges = (lines.edges + self._file.first_key).tolist()
-        nbytes = 2 * len(lines.data) + len(texts) * (200 + 64 * len(self._kept))
-        is_small = len(lines.data) <= self._limits.member_bytes
-        simple = rows_of.simple_rows(texts, self._dialect) if is_small and not faults else None
-        if simple and self._are_regular(simple) and (values := self._samples_if_sound(simple)):
-            return Run(values, edges[:-1], nbytes, edges[1:]), len(texts)
 
         def place(row: Cells) -> str:
             byte = edges[row.first] - self._file.first_key
@@ -193,9 +214,12 @@ class Sheet:
                 self._warn_if_rows(texts[row.first : row.beyond], place(row))
             if fitted := row if row.fault else self._fitted(row):
                 rows.append(fitted)
-        sound = self._samples_if_sound([row.cells for row in rows if not row.fault])
-        made = iter(sound) if sound is not None else None
-        values = [next(made) if made and not row.fault else self._sample(row, place(row)) for row in rows]
+        try:
+            made = iter(self._samples([row.cells for row in rows if not row.fault]))
+            values = [self._sample(row, place(row)) if row.fault else next(made) for row in rows]
+        except DataError:
+            values = [self._sample(row, place(row)) for row in rows]
+        nbytes = self._memory(lines)
         damaged = DataError in map(type, values)
         return Run(
             values, [edges[row.first] for row in rows], nbytes, [edges[row.beyond] for row in rows], damaged
@@ -203,7 +227,7 @@ class Sheet:
 
     def _split(self, texts: list[str], edges: list[int], ended: bool) -> Iterator[Cells]:
         """`split_rows`, in which a quote that stays open too long is a fault too."""
-        most, start = (0 if self._options.multiline is False else self._options.row_bytes), 0
+        most, start = self._most, 0
         fault = f"a quote is not closed within {f'row_bytes={most:,}' if most else 'its line'}. "
         while start < len(texts):
             beyond = len(texts)
@@ -230,12 +254,6 @@ class Sheet:
                 stacklevel=2,
             )
 
-    def _are_regular(self, rows: list[list[str]]) -> bool:
-        """Whether `_fitted` would leave all of them as they are."""
-        if set(map(len, rows)) != {len(self.names)} or not self.names or self._header in rows:
-            return False
-        return all(map(str.strip, map(itemgetter(0), rows))) or all(map(str.strip, map("".join, rows)))
-
     def _fitted(self, row: Cells) -> Cells | None:
         """The row with a cell for each column, or with its fault. None if it is no sample."""
         cells, width = row.cells, len(self.names)
@@ -255,10 +273,11 @@ class Sheet:
         return row._replace(cells=cells[:width] + [""] * (width - len(cells)))
 
     def _samples(self, rows: list[list[str]]) -> list[Any]:
-        picked = rows if self._kept == self.names else zip(*(map(itemgetter(at), rows) for at in self._places))
-        samples: list[Any] = list(map(dict, map(zip, repeat(self._kept), picked)))
-        for name, at, kind in self._types:
-            cells = list(map(itemgetter(at), rows))
+        return self._typed([{name: cells[at] for name, at in self._places.items()} for cells in rows])
+
+    def _typed(self, samples: list[Any]) -> list[Any]:
+        for name in filter(self._places.__contains__, self._types):
+            cells, kind = list(map(itemgetter(name), samples)), self._types[name]
             try:
                 values = converted(cells, kind, self._dialect.separator, self._options.decimal)
             except Exception as error:
@@ -271,12 +290,6 @@ class Sheet:
             for sample, value in zip(samples, values):
                 sample[name] = value
         return samples
-
-    def _samples_if_sound(self, rows: list[list[str]]) -> list[Any] | None:
-        try:
-            return self._samples(rows)
-        except DataError:
-            return None
 
     def _sample(self, row: Cells, place: str) -> Any:
         if row.fault:

@@ -93,6 +93,8 @@ class IndexedCatalog(FileCatalog):
         return list((self.pages.spans(part, rows)[0] + self.files[part].first_key).tolist())
 
     def expect(self, part: int, rows: Numbers) -> None:
+        if self.files[part].plain and not self.storage.is_direct(self.urls[part]):
+            self.pages.hints.add(partial(self.scanned.prepare, part))
         if not self.storage.is_direct(self._sidecars[part].url):
             for number in np.unique(rows // PAGE)[:8].tolist():
                 self.pages.hints.add(partial(self.pages.get, part, number))
@@ -161,8 +163,7 @@ class IndexedCatalog(FileCatalog):
         """The error for samples that are not where the index has them."""
         return StaleIndexError(
             f"{self.names[part]} does not hold the samples that its index has from byte "
-            f"{key - self.files[part].first_key:,} on: it is damaged or has changed. "
-            + f"{cause} {REINDEX}".lstrip()
+            f"{key - self.files[part].first_key:,} on: it is damaged or has changed. " + f"{cause} {REINDEX}".lstrip()
         )
 
 

@@ -80,7 +80,7 @@ def _task(storage: Storage, kind: Format, out: _Out, overwrite: bool, url: str) 
     builder.end(stop)
     entry = fresh._replace(samples=builder.samples, tag=builder.tag, width=builder.width)
     _write(storage, place, [offset_files.header(entry), *builder.pages()])
-    return url, entry, f"{file.name} has {bad:,}, which keep their places in the count. {first_bad}" if bad else ""
+    return url, entry, f"One has {bad:,}, which keep their places in the count. The first: {first_bad}" if bad else ""
 
 
 def _fitting(storage: Storage, place: str, fresh: Entry) -> Entry | None:
