@@ -49,7 +49,8 @@ static int cut(const char **place, const char *end, char separator, int quoted, 
                 if (at + 1 == end || at[1] != '"') break;
             }
             cell->size = at++ - cell->start;
-            *multiline |= memchr(cell->start, '\n', (size_t)cell->size) || memchr(cell->start, '\r', (size_t)cell->size);
+            size_t size = (size_t)cell->size;
+            *multiline |= memchr(cell->start, '\n', size) || memchr(cell->start, '\r', size);
         } else {
             while (at < end && *at != separator && !is_ending(*at)) at++;
             cell->size = at - cell->start;
@@ -60,6 +61,11 @@ static int cut(const char **place, const char *end, char separator, int quoted, 
         *place = at == end ? at : at + 1 + (*at == '\r' && at + 1 < end && at[1] == '\n');
         return ROW;
     }
+}
+
+static int may_equal(const Cell *cell, const char *text, size_t size) {
+    if (cell->escaped) return memchr(text, '"', size) != NULL;
+    return (size_t)cell->size == size && !memcmp(cell->start, text, size);
 }
 
 static PyObject *text_of(const Cell *cell) {
@@ -110,9 +116,7 @@ static PyObject *py_rows(PyObject *module, PyObject *args) {
         const char *start = at;
         int multiline = 0, found = cut(&at, end, separator, quoted, cells, width, &multiline);
         if (found == OPEN) break;
-        if (found == IRREGULAR ||
-            (first && (cells->escaped ? memchr(first, '"', (size_t)first_size) != NULL
-                                      : cells->size == first_size && !memcmp(cells->start, first, (size_t)first_size))) ||
+        if (found == IRREGULAR || (first && may_equal(cells, first, (size_t)first_size)) ||
             (multiline && (at - start > most || (wary && looks_like_rows(start, at, separator, width))))) {
             result = Py_NewRef(Py_None);
             goto done;

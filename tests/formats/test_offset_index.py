@@ -227,7 +227,8 @@ def test_ranks_share_one_remote_csv_and_resume_on_another_world_size(tmp_path):
             options = {"types": {"n": int}, "columns": ["n"], "world_size": size, "lanes": 6}
             return [sl.csv(f"{server.url}/a.csv", rank=r, **options).shuffle(500).batched(60) for r in range(size)]
 
-        seen = [n for rank in (before := ranks(2)) for batch in islice(rank, 30) for n in batch["n"].tolist()]
+        before = ranks(2)
+        seen = [n for rank in before for batch in islice(rank, 30) for n in batch["n"].tolist()]
         assert max(seen) > 9000
         for rank in ranks(3):
             rank.load_state_dict(before[0].state_dict())
