@@ -28,7 +28,9 @@ from shardline.stages.samples import own_name
 from shardline.stages.text.fields import MASK, TOKENS, as_sample, name_in, own_mask, token_ids
 
 
-def write_shards(progress: Progress, pattern: str | os.PathLike[str], renumber: bool, dtype: Any, **options: Any) -> list[str]:
+def write_shards(
+    progress: Progress, pattern: str | os.PathLike[str], renumber: bool, dtype: Any, **options: Any
+) -> list[str]:
     """Write this rank's share of one epoch, which moves `progress` on. `options` are those of `ShardWriter`."""
     as_tokens = index_url(os.fspath(pattern)) is not None
     if as_tokens and options.pop("checksums"):

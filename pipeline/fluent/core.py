@@ -9,7 +9,7 @@ from shardline import stages
 from shardline.fluent.chain import Chain
 from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import OnError, check_count
-from shardline.stages.decode import Choice
+from shardline.stages.decode import Choice, OwnNames
 from shardline.stages.device import Normalize
 from shardline.stages.distill.mixing import Mixup
 
@@ -135,6 +135,7 @@ class CoreMethods(Chain):
         /,
         *,
         allow_pickle: bool = False,
+        own_names: bool = False,
         on_error: OnError | None = None,
         **fields: Choice,
     ) -> Self:
@@ -143,6 +144,7 @@ class CoreMethods(Chain):
         Args:
             decoders: As `fields`, for names such as "seg.png" or "jpg;png".
             allow_pickle: Unpickle `.pkl` fields, which runs whatever code the data holds.
+            own_names: Then take off the ".npy", ".txt" and ".msgpack" that `write_shards` adds to fields' names.
             fields: For a field's name or last extension: a decoder from `sl.image`, `sl.audio` or
                 `sl.video`, any function of the bytes, or None to leave them alone. It also applies to a list of
                 files, and to the Hub's `{bytes, path}`. A field that holds anything else but None is an error.
@@ -153,7 +155,8 @@ class CoreMethods(Chain):
         """
         if decoders is not None and not isinstance(decoders, Mapping):
             raise UsageError("decode takes a decoder for each field, as in decode(jpg=sl.image.pil()).")
-        return self.compose(stages.Decode({**(decoders or {}), **fields} or None, allow_pickle, on_error=on_error))
+        decoded = self.compose(stages.Decode({**(decoders or {}), **fields} or None, allow_pickle, on_error=on_error))
+        return decoded.compose(OwnNames()) if own_names else decoded
 
     def map(self: Self, function: Callable[[Any], Any], *, on_error: OnError | None = None) -> Self:
         """Replace each item by `function(item)`. To drop items, use `select`: None is a value like any other.

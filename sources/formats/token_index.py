@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import zlib
 from bisect import bisect_right
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ class Index:
         """Where these documents, which ascend, start and stop."""
         pages, within = np.divmod(rows, self._page_size)
         spans, cuts = np.empty((2, len(rows)), np.int64), np.flatnonzero(np.diff(pages, prepend=-1, append=-1))
-        for first, beyond in zip(cuts, cuts[1:]):
+        for first, beyond in pairwise(cuts):
             spans[:, first:beyond] = self._page(int(pages[first]))[within[first:beyond] + np.array([[0], [1]])]
         return spans[0], spans[1]
 

@@ -51,7 +51,9 @@ def write_tokens(
         while ids is not None:
             url, lengths, size, buffer = shard_url(pattern, len(urls)), array("q"), 0, bytearray()
             with storage.create(url, overwrite) as file:
-                while ids is not None and not (lengths and (len(lengths) >= most_count or size + len(ids) > most_bytes)):
+                while ids is not None and not (
+                    lengths and (len(lengths) >= most_count or size + len(ids) > most_bytes)
+                ):
                     lengths.append(len(ids) // kind.itemsize)
                     size += len(ids)
                     buffer += ids

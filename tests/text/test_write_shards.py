@@ -111,3 +111,57 @@ def test_a_column_that_is_named_like_an_extension_keeps_its_value(tmp_path):
         {"id.txt": "007", "index.msgpack": 1.5, "text.msgpack": ["a"]},
         {"id": 7, "index.msgpack": None, "text": "a"},
     ]
+
+
+def test_fields_are_found_by_their_own_names(tmp_path):
+    packed = sl.mock([5, 6, 7], 3).pack(4, boundaries=True)
+    packed.write_shards(tmp_path / "b.tar")
+    stored = sl.shards(str(tmp_path)).decode()
+    expected = [block["input_ids"].tolist() for block in packed]
+    for name in ("input_ids", "input_ids.npy"):
+        assert [ids.tolist() for (ids,) in stored.to_tuple(name)] == expected
+    assert "input_ids.npy" not in next(iter(stored.rename(ids="input_ids")))
+    assert next(iter(stored.batched(3).varlen()))["cu_seqlens"].tolist() == [0, 3, 4, 6, 8, 9, 12]
+    own = next(iter(sl.shards(str(tmp_path)).decode(own_names=True)))
+    assert {name for name in own if not name.startswith("__")} == set(next(iter(packed)))
+
+
+def test_stored_padding_is_not_taken_for_text(tmp_path):
+    sl.mock([5, 6, 7], 3).pack(4).write_shards(tmp_path / "b.tar")
+    stored = sl.shards(str(tmp_path)).decode()
+    assert sum(int(batch["attention_mask"].sum()) for batch in stored.bucket(size=3)) == 9
+    with pytest.raises(sl.UsageError, match="marks padding"):
+        list(stored.pack(8))
+
+
+def test_own_names_that_would_clash_keep_their_endings():
+    (sample,) = sl.mock({"a": 1, "a.txt": b"x", "b.txt": b"y", "c.txt": b"z", "c.npy": 2}, 1).decode(own_names=True)
+    assert list(sample) == ["a", "a.txt", "b", "c.txt", "c.npy"]
+
+
+def test_token_files_from_all_ranks_hold_every_token_and_no_padding(tmp_path):
+    urls, folder = write(tmp_path / "text", SIZES), tmp_path / "out"
+    for rank in range(3):
+        written = read(urls, rank=rank, world_size=3).pack(16).write_shards(folder / "t-%02d.bin", max_bytes=500)
+        if rank == 1:
+            with pytest.warns(sl.ShardlineWarning, match="such as rank 2"):
+                len(sl.tokens(folder, 8))
+    assert written[1] == str(folder / "t-01-00002of00003.bin")
+    assert max(path.stat().st_size for path in folder.glob("*.bin")) <= 500
+    found = np.concatenate([sample["input_ids"] for sample in sl.tokens(folder, documents=True)])
+    assert sorted(found) == list(range(FIRST, FIRST + sum(SIZES)))
+
+
+def test_token_files_are_replaced_whole_or_not_at_all(tmp_path):
+    pattern = tmp_path / "t-%d.bin"
+    assert len(sl.mock([1, 2], 5).write_shards(pattern, max_count=2)) == 3
+    with pytest.raises(FileExistsError):
+        sl.mock([3], 1).write_shards(pattern)
+    with pytest.raises(sl.UsageError, match="70,000"):
+        sl.dataset([[3], [70_000]]).write_shards(pattern, overwrite=True, dtype="uint16")
+    with pytest.raises(sl.UsageError, match="not one document"):
+        sl.mock([3], 4).pack(2).batched(2).write_shards(pattern, overwrite=True)
+    assert [each["input_ids"].tolist() for each in sl.tokens(tmp_path, documents=True)] == [[1, 2]] * 5
+    with pytest.warns(sl.ShardlineWarning, match="'labels'.* left out"):
+        sl.mock({"input_ids": [3], "labels": [3]}, 1).write_shards(pattern, overwrite=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["t-0.bin", "t-0.idx"]
