@@ -101,6 +101,8 @@ CONTENDERS = {
     "shardline-fused": Contender("shardline", "ours", options={"index": False, "fused": True}),
     "shardline-stored": Contender("shardline", "ours", options={"index": False}),
     "shardline-stored-whole": Contender("shardline", "ours", options={"index": False}),
+    "shardline-mds": Contender("shardline_mds", "ours"),
+    "shardline-files": Contender("shardline_files", "ours", converts=True),
     "shardline-dropin": Contender("dropin", "ours"),
     "webdataset": Contender("webdataset", env="webdataset", options={"decoder": "pillow"}),
     "webdataset-torchvision": Contender("webdataset", env="webdataset", options={"decoder": "torchvision"}),
@@ -112,6 +114,11 @@ CONTENDERS = {
     "zephon": Contender("zephon", "special rival", env="zephon"),
     "albumentations": Contender("albumentations", "special rival", env="albumentations"),
     "turboloader": Contender("turboloader", "special rival", env="turboloader", converts=True, http=False),
+    "imagefolder": Contender(
+        "loose_datasets", "special rival", converts=True, variants=({"decoder": "pillow"}, {"decoder": "torchvision"})
+    ),
+    "fsspec": Contender("loose_datasets", "special rival", converts=True),
+    "fsspec-batches": Contender("loose_datasets", "special rival", converts=True, options={"batches": True}),
     "read": Contender("bare_read", "limit", note="limit: read() into one buffer, no parsing"),
     "download": Contender("bare_download", "limit", note="limit: 8 MB ranges, no parsing"),
     "entropy": Contender("entropy", "limit", note="limit: whole images from memory, at 1/8 scale in grey"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, Contender, Job
+from benchmarks.contenders import Job
 from benchmarks.harness import servers, tuning
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.environments import HOME
@@ -17,12 +17,6 @@ from benchmarks.suites.train import TITLE
 
 OURS, FOLDER, FSSPEC, BATCHES = "shardline-files", "imagefolder", "fsspec", "fsspec-batches"
 CONNECTIONS = 128
-
-_PEER = Contender("loose_datasets", "special rival", converts=True)
-CONTENDERS.setdefault(OURS, Contender("shardline_files", "ours", converts=True))
-CONTENDERS.setdefault(FOLDER, replace(_PEER, variants=({"decoder": "pillow"}, {"decoder": "torchvision"})))
-CONTENDERS.setdefault(FSSPEC, _PEER)
-CONTENDERS.setdefault(BATCHES, replace(_PEER, options={"batches": True}))
 
 
 def _disk(bench: Bench) -> Race:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.contenders import CONTENDERS, Contender, Job
+from benchmarks.contenders import Job
 from benchmarks.harness import tuning
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.race import Race, require_ratio
@@ -12,8 +12,6 @@ from benchmarks.suites import small, train
 
 OURS, THEIRS = "shardline-mds", "mosaic"
 TARGETS = {"small": 3, "train": 2}
-
-CONTENDERS.setdefault(OURS, Contender("shardline_mds", "ours"))
 
 
 def _races(bench: Bench) -> Iterator[Race]:

@@ -28,8 +28,8 @@ from shardline.sources.errors import ShardlineError, UsageError
 __all__ = ["main"]
 
 COMMANDS = {
-    "pack": "Pack a folder or a listing into shuffled, indexed shards.",
-    "index": "Index shards that exist, without changing them.",
+    "pack": "Pack a folder, a zip, a listing or another format into shuffled, indexed shards.",
+    "index": "Index shards, text or records, without changing them.",
     "info": "Count samples, bytes and fields.",
     "ls": "List samples with their shards and fields.",
     "get": "Show or save the sample with a key.",

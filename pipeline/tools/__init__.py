@@ -1,4 +1,4 @@
-"""Prepare and inspect datasets. All functions but `classes` are commands of `shardline`. Each is imported on first use."""
+"""Prepare and inspect datasets. Each function but `classes` is a command, and is imported on first use."""
 
 import importlib
 import sys

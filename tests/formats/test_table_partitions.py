@@ -98,7 +98,7 @@ def test_what_is_named_decides_which_folders_count(root):
     )
     assert {"id": 4, "lang": "en"} in list(sl.parquet(folder.parent))
     with serve(root) as server:
-        found = sl.parquet(server.url + "/year={2024,2023}/lang=en/part-0.parquet")
+        found = sl.parquet(server.url + "/year={2024,2023}/lang=en/part-0.parquet", partitions=True)
         assert [(row["year"], row["id"]) for row in found] == [(2024, 4), (2024, 16), (2023, 0), (2023, 12)]
 
 

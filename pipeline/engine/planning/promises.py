@@ -112,6 +112,9 @@ def of_source(source: Any, known: Known, resumable: bool, on_error: Any, nodes: 
         return promises._replace(endless=True).uncounted(source, *why).losing(source, *why, ONCE)
     elif known == "nothing":
         remedy = "Index the shards (shardline index URLS)" if isinstance(source, stages.ListShards) else _AHEAD_OF_TIME
+        remedy = (
+            "Index the files (shardline index URLS)" if hasattr(getattr(source, "format", None), "index") else remedy
+        )
         promises = promises.uncounted(source, "has no counts", remedy)
     elif draws(source) or (isinstance(source, Indices) and (source.pad or source.drop_last)):
         promises = promises.losing(source, "drops or repeats samples", "Leave out drop_last, pad and weights", ONCE)
