@@ -6,6 +6,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from types import SimpleNamespace
@@ -20,7 +21,8 @@ from benchmarks.harness.environments import NotRun, environment
 from benchmarks.harness.results import Table
 from benchmarks.suites.network import SLOW
 
-LENGTH, BATCH, VOCABULARY, DOCUMENT, CONNECTIONS, COPIES = 2048, 32, 50257, 1000, 16, 3
+LENGTH, BATCH, VOCABULARY, DOCUMENT, CONNECTIONS, COPIES = 2048, 32, 50257, 1000, 16, 5
+STEPS = 300
 NANO, OURS, TAR = "nanoGPT's loop", "shardline", "shardline, tar shards"
 Batches = Callable[[], Iterator[tuple[Any, Any]]]
 
@@ -88,8 +90,8 @@ def megatron(folder: Path, workers: int) -> Batches:
 @functools.cache
 def _checked(make: Callable[..., Batches], *arguments: Any) -> Batches:
     batches = make(*arguments)
-    for number, (inputs, targets) in enumerate(batches()):
-        if number % 16 == 0:
+    for number, (inputs, targets) in enumerate(islice(batches(), STEPS // 4)):
+        if number % 4 == 0:
             x, y = inputs.numpy(), targets.numpy()
             follows = (y == (x + 7) % (VOCABULARY - 1)) | (x == VOCABULARY - 1) | (y == VOCABULARY - 1)
             if x.dtype != np.int64 or x.shape[1] != LENGTH or not follows.all() or (x[:, 1:] != y[:, :-1]).any():
@@ -98,10 +100,10 @@ def _checked(make: Callable[..., Batches], *arguments: Any) -> Batches:
 
 
 def timed(make: Callable[..., Batches], *arguments: Any) -> float:
-    """Blocks a second. The first call runs an untimed, checked pass before."""
+    """Blocks a second. The first call runs an untimed, checked run before."""
     batches = _checked(make, *arguments)
     start = perf_counter()
-    return sum(len(inputs) for inputs, _ in batches()) / (perf_counter() - start)
+    return sum(len(inputs) for inputs, _ in islice(batches(), STEPS)) / (perf_counter() - start)
 
 
 def fetched(pattern: str, as_tokens: bool, check: bool = False) -> tuple[float, int]:
@@ -121,7 +123,7 @@ def fetched(pattern: str, as_tokens: bool, check: bool = False) -> tuple[float, 
 
 def _folder(bench: Bench) -> Path:
     tokens = 1_000_000 if bench.quick else 80_000_000
-    return bench.cached(f"tokens-{tokens}", lambda folder: bench.call(write_tokens, folder, tokens))
+    return bench.cached(f"tokens-{tokens}x{COPIES}", lambda folder: bench.call(write_tokens, folder, tokens))
 
 
 def _tars(bench: Bench) -> Any:
@@ -140,7 +142,7 @@ def prepare(bench: Bench) -> None:
 def _local(bench: Bench) -> Table:
     folder = _folder(bench)
     table = Table("token_blocks", f"Fully shuffled blocks of {LENGTH:,} from a local token file", "blocks/s", NANO)
-    table.method = f"uint16 in the page cache; int64 inputs and targets in batches of {BATCH}; ours has no pool"
+    table.method = f"uint16 in the page cache; int64 inputs and targets in {STEPS} batches of {BATCH}; ours has no pool"
     cases: dict[str, tuple[Any, ...]] = {OURS: (None, ours, folder), NANO: (None, nano, folder, False)}
     cases[f"{NANO}, rewritten: one map, one slice for inputs and targets"] = (None, nano, folder, True)
     theirs = {f"Megatron, num_workers={n}": ("megatron", megatron, folder, n) for n in (0, len(bench.cores))}
