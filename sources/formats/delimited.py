@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -16,7 +16,7 @@ from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import Content, ScannedCatalog, skip
 from shardline.sources.formats.delimited_cells import TYPES
-from shardline.sources.formats.delimited_sheet import TOP_BYTES, Sheet
+from shardline.sources.formats.delimited_sheet import TOP_BYTES, Sheet, SheetOptions
 from shardline.sources.formats.files import list_files, with_compressed
 from shardline.sources.formats.newlines import normal_encoding, split_lines, whole_lines
 from shardline.sources.formats.offsets import check_index, with_index
@@ -24,7 +24,7 @@ from shardline.sources.storage import Storage, Urls
 
 
 @dataclass(frozen=True, kw_only=True)
-class Csv(Format):
+class Csv(SheetOptions, Format):
     """The rows of CSV or TSV files, as dicts by column name. Cells are strings, unless `types` says otherwise.
 
     The separator, the encoding and the header are told from each file's first rows. Readers divide the files, and a
@@ -52,17 +52,6 @@ class Csv(Format):
     [{'name': 'Ada', 'score': 1.5}, {'name': 'Bo; Jr.', 'score': None}]
     """
 
-    columns: Sequence[str] | None = None
-    types: Mapping[str, Callable[[str], Any] | str] | None = None
-    separator: str | None = None
-    header: int | Sequence[str] | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    quoted: bool = True
-    multiline: bool | None = None
-    pad: bool = False
-    keep_blank: bool = False
-    row_bytes: int = 16 << 20
     index: bool | str | os.PathLike[str] = True
 
     suffixes = with_compressed(".csv", ".tsv")

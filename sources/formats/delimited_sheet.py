@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,6 @@ from shardline.sources.formats.newlines import Lines, choose_charset, normal_enc
 from shardline.sources.formats.table_file import check_columns
 from shardline.sources.limits import Limits
 
-if TYPE_CHECKING:
-    from shardline.sources.formats.delimited import Csv
-
 # The layout is told from the first `TOP_BYTES`, or if they have few lines, from more. Keys rest on these.
 TOP_BYTES, _TOP_LINES, _MOST_TOP_BYTES = 1 << 16, 20, 1 << 22
 
@@ -37,6 +35,23 @@ def _top_size(data: bytes) -> int:
             break
         size *= 4
     return size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SheetOptions:
+    """How a file is read. See `sl.csv`."""
+
+    columns: Sequence[str] | None = None
+    types: Mapping[str, Callable[[str], Any] | str] | None = None
+    separator: str | None = None
+    header: int | Sequence[str] | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    quoted: bool = True
+    multiline: bool | None = None
+    pad: bool = False
+    keep_blank: bool = False
+    row_bytes: int = 16 << 20
 
 
 class Sheet:
@@ -52,7 +67,7 @@ class Sheet:
         """Whether more of the file would make no difference to the layout."""
         return len(top) > _top_size(top)
 
-    def __init__(self, file: File, top: bytes, options: Csv, limits: Limits) -> None:
+    def __init__(self, file: File, top: bytes, options: SheetOptions, limits: Limits) -> None:
         self._file, self._options, self._limits, self._has_warned = file, options, limits, False
         lines = self._first_lines(top)
         texts, faults = self._decoded(lines)
