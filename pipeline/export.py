@@ -32,10 +32,13 @@ def write_shards(
     progress: Progress, pattern: str | os.PathLike[str], renumber: bool, dtype: Any, **options: Any
 ) -> list[str]:
     """Write this rank's share of one epoch, which moves `progress` on. `options` are those of `ShardWriter`."""
-    as_tokens = index_url(os.fspath(pattern)) is not None
+    is_bin, as_tokens = index_url(os.fspath(pattern)) is not None, dtype is not None
+    if is_bin and not as_tokens:
+        message = 'These .bin files will be tar shards. For token files, pass dtype="uint16" or "int32".'
+        warnings.warn(message, ShardlineWarning, stacklevel=3)
     if as_tokens and options.pop("checksums"):
         raise UsageError("Token files have no place for checksums. Leave out checksums=, or write .tar shards.")
-    if dtype is not None and not as_tokens:
+    if as_tokens and not is_bin:
         raise UsageError("dtype= is for token files. Leave it out, or end the pattern in .bin.")
     with closing(progress):
         progress.loaded = None
@@ -49,7 +52,7 @@ def write_shards(
             # Writers do not wait for each other, so unequal shares hang nothing.
             warnings.filterwarnings("ignore", ".*which hangs DDP", ShardlineWarning)
             if as_tokens:
-                return write_tokens(_documents(progress.iterate()), own, "int32" if dtype is None else dtype, **options)
+                return write_tokens(_documents(progress.iterate()), own, dtype, **options)
             with ShardWriter(own, **options) as writer:
                 for number, item in enumerate(progress.iterate()):
                     writer.write(_as_sample(item, f"{rank:05d}-{number:012d}", renumber))

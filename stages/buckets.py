@@ -340,6 +340,9 @@ class Bucket(Sorting):
             own = list(map(len, rows))
             width = widest if own == lengths else self._rounded(max(own))
             padded[name] = _padded(name, rows, width, fill, members.labels, buffers)
+        stored = own_name(samples[0], MASK)  # As `write_shards` has named it.
+        if stored not in (MASK, *padded) and min(lengths) < widest and own_mask(samples[0], lengths[0]) is not None:
+            padded[stored] = masks.copy()
         padded[MASK] = masks
         # The default collate would stack the rows again. It gets a number in their place.
         for name, array in padded.items():

@@ -236,12 +236,12 @@ class TextMethods(Chain):
         A field whose name gives no format gains ".npy" if it is an array, ".txt" if a string, and else
         ".msgpack". Bytes keep their name. `decode(own_names=True)` takes those endings off again.
 
-        A pattern that ends in .bin writes token files for `sl.tokens`: Megatron's .bin and .idx. Each item is a
-        document: its "input_ids", without what its "attention_mask" marks as padding.
+        With `dtype`, and a pattern that ends in .bin, it writes token files for `sl.tokens`: Megatron's .bin and .idx.
+        Each item is a document: its "input_ids", without what its "attention_mask" marks as padding.
 
         Args:
             renumber: Give every item a new key. By default only those without a `__key__` get one.
-            dtype: That of token files. "uint16" takes half the room of the default, "int32".
+            dtype: That of token files: "uint16" if the ids fit, and otherwise "int32".
 
         >>> sl.mock([5, 6, 7], 10).pack(8).write_shards("blocks/part-%03d.tar")
         ['blocks/part-000.tar']

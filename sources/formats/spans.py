@@ -17,7 +17,7 @@ from shardline.sources.formats.files import File
 from shardline.sources.hashing import Numbers
 from shardline.sources.storage import ByteStream, Storage
 
-_PIECE_BYTES, _MOST_OPEN = 2 << 20, 32
+_PIECE_BYTES, _LEAST_OPEN, _MOST_OPEN = 2 << 20, 4, 32
 
 
 class Piece(NamedTuple):
@@ -43,9 +43,9 @@ class Spans:
         self._open_more()
 
     def _open_more(self) -> None:
-        while self._waiting and (
-            not self._open or (not self._is_local and len(self._open) < _MOST_OPEN and self._storage.has_room())
-        ):
+        # A block often lies in two pieces. If the second waited for room, it would come a round trip late.
+        least, most = (1, 1) if self._is_local else (_LEAST_OPEN, _MOST_OPEN)
+        while self._waiting and (len(self._open) < least or (len(self._open) < most and self._storage.has_room())):
             first, beyond = self._waiting.popleft()
             start, stop = int(self._starts[first]), int(self._stops[beyond - 1])
             self._open.append((first, beyond, self._storage.open(self._file.url, start, stop)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,6 @@ from shardline.sources.formats.spans import Spans
 from shardline.sources.formats.token_file import TokenFile
 from shardline.sources.hashing import Numbers
 from shardline.sources.storage import Storage
-
-if TYPE_CHECKING:
-    from shardline.sources.formats.tokens import Tokens
 
 TOKENS, MASK, POSITIONS, BOUNDS = "input_ids", "attention_mask", "position_ids", "cu_seqlens"
 _RUN_TOKENS = 1 << 17
@@ -35,10 +33,31 @@ def boundaries_of(begins: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
     return {POSITIONS: columns - np.repeat(starts, sizes).reshape(count, length), BOUNDS: bounds}
 
 
+@dataclass(frozen=True)
+class TokenOptions:
+    """How tokens become samples. See `sl.tokens`."""
+
+    length: int | None = None
+    _: KW_ONLY
+    dtype: Any = None
+    eos: int | None = None
+    bos: int | None = None
+    boundaries: bool = False
+    overlap: bool = False
+    last: Literal["pad", "drop"] = "pad"
+    pad_id: int = 0
+    documents: bool = False
+    run_length: int | None = None
+    vocab_size: int | None = None
+    idx: bool | None = None
+
+
 class Blocks(FileCatalog):
     """Block r of a file starts at its token r * length."""
 
-    def __init__(self, storage: Storage, found: Sequence[TokenFile], facts: dict[str, Any], options: Tokens) -> None:
+    def __init__(
+        self, storage: Storage, found: Sequence[TokenFile], facts: dict[str, Any], options: TokenOptions
+    ) -> None:
         self._found, self._options, self._step = found, options, int(options.length or 0)
         self._width = self._step + options.overlap
         if options.last == "drop":

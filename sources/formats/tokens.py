@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shardline.sources.catalog import Catalog, Known
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.files import list_files
-from shardline.sources.formats.token_blocks import Blocks
+from shardline.sources.formats.token_blocks import Blocks, TokenOptions
 from shardline.sources.formats.token_documents import IndexedDocuments, ScannedDocuments
 from shardline.sources.formats.token_file import TokenFile, inspect_file
 from shardline.sources.formats.token_index import Pages
@@ -34,7 +34,7 @@ def token_dtype(given: Any) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True)
-class Tokens(Format):
+class Tokens(TokenOptions, Format):
     """Blocks of `length` tokens, as `pack` gives them, from files of token ids; or their whole documents.
 
     It reads raw ids (nanoGPT's .bin, OLMo's .npy), llm.c's .bin, NumPy's .npy, and Megatron's .bin with its .idx.
@@ -61,20 +61,6 @@ class Tokens(Format):
     >>> [block["input_ids"].tolist() for block in sl.tokens("train.bin", 4, overlap=True)]
     [[1, 2, 3, 4, 5], [5, 6, 7, 0, 0]]
     """
-
-    length: int | None = None
-    _: KW_ONLY
-    dtype: Any = None
-    eos: int | None = None
-    bos: int | None = None
-    boundaries: bool = False
-    overlap: bool = False
-    last: Literal["pad", "drop"] = "pad"
-    pad_id: int = 0
-    documents: bool = False
-    run_length: int | None = None
-    vocab_size: int | None = None
-    idx: bool | None = None
 
     suffixes = (".bin", ".npy")
 

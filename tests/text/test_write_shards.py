@@ -142,7 +142,11 @@ def test_own_names_that_would_clash_keep_their_endings():
 def test_token_files_from_all_ranks_hold_every_token_and_no_padding(tmp_path):
     urls, folder = write(tmp_path / "text", SIZES), tmp_path / "out"
     for rank in range(3):
-        written = read(urls, rank=rank, world_size=3).pack(16).write_shards(folder / "t-%02d.bin", max_bytes=500)
+        written = (
+            read(urls, rank=rank, world_size=3)
+            .pack(16)
+            .write_shards(folder / "t-%02d.bin", max_bytes=500, dtype="int32")
+        )
         if rank == 1:
             with pytest.warns(sl.ShardlineWarning, match="such as rank 2"):
                 len(sl.tokens(folder, 8))
@@ -154,14 +158,26 @@ def test_token_files_from_all_ranks_hold_every_token_and_no_padding(tmp_path):
 
 def test_token_files_are_replaced_whole_or_not_at_all(tmp_path):
     pattern = tmp_path / "t-%d.bin"
-    assert len(sl.mock([1, 2], 5).write_shards(pattern, max_count=2)) == 3
+    assert len(sl.mock([1, 2], 5).write_shards(pattern, max_count=2, dtype="int32")) == 3
     with pytest.raises(FileExistsError):
-        sl.mock([3], 1).write_shards(pattern)
+        sl.mock([3], 1).write_shards(pattern, dtype="int32")
     with pytest.raises(sl.UsageError, match="70,000"):
         sl.dataset([[3], [70_000]]).write_shards(pattern, overwrite=True, dtype="uint16")
     with pytest.raises(sl.UsageError, match="not one document"):
-        sl.mock([3], 4).pack(2).batched(2).write_shards(pattern, overwrite=True)
+        sl.mock([3], 4).pack(2).batched(2).write_shards(pattern, overwrite=True, dtype="int32")
     assert [each["input_ids"].tolist() for each in sl.tokens(tmp_path, documents=True)] == [[1, 2]] * 5
     with pytest.warns(sl.ShardlineWarning, match="'labels'.* left out"):
-        sl.mock({"input_ids": [3], "labels": [3]}, 1).write_shards(pattern, overwrite=True)
+        sl.mock({"input_ids": [3], "labels": [3]}, 1).write_shards(pattern, overwrite=True, dtype="int32")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["t-0.bin", "t-0.idx"]
+
+
+def test_a_bin_pattern_without_a_dtype_writes_tars(tmp_path):
+    with pytest.warns(sl.ShardlineWarning, match="will be tar shards"):
+        urls = sl.mock({"txt": "a"}, 2).write_shards(tmp_path / "t-%d.bin")
+    assert [sample["txt"] for sample in sl.shards(urls)] == [b"a"] * 2
+
+
+def test_a_stored_mask_is_padded_with_its_tokens(tmp_path):
+    rows = [{"input_ids": np.array([5, 6, 0][:n]), "attention_mask": np.array([1, 1, 0][:n])} for n in (3, 1)]
+    (batch,) = sl.shards(sl.dataset(rows).write_shards(tmp_path / "%d.tar")).decode().bucket(8)
+    assert batch["attention_mask"].tolist() == batch["attention_mask.npy"].tolist() == [[1, 1, 0], [1, 0, 0]]
