@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -87,8 +87,11 @@ class Select(_Calling):
         return [value] if self.function(value) else []
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class FlatMap(_Calling):
     """Replace each item by all that `function(item)` gives. See `Pipeline.flat_map`."""
+
+    stream: bool | None = field(default=None, kw_only=True)
 
     many = True
 
@@ -100,7 +103,12 @@ class FlatMap(_Calling):
         results: Iterable[Any] = self.function(value)
         if isinstance(results, (Mapping, str, bytes)):
             raise UsageError(f"flat_map's function must give a list of items, not one {type(results).__name__}.")
-        return results
+        return results if isinstance(results, Sized) else map(_as_given, results)
+
+
+def _as_given(item: Any) -> Any:
+    """A generator may change a dict and give it again, while the first is still waiting for the next stage."""
+    return item.copy() if type(item) is dict else item
 
 
 @dataclass(frozen=True, eq=False, repr=False)

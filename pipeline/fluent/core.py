@@ -180,12 +180,24 @@ class CoreMethods(Chain):
         """Apply the n-th function to a tuple's n-th element. None, or no function, leaves it alone."""
         return self.compose(stages.MapTuple(functions, on_error=on_error))
 
-    def flat_map(self: Self, function: Callable[[Any], Iterable[Any]], *, on_error: OnError | None = None) -> Self:
+    def flat_map(
+        self: Self,
+        function: Callable[[Any], Iterable[Any]],
+        *,
+        stream: bool | None = None,
+        on_error: OnError | None = None,
+    ) -> Self:
         """Replace each item by all the items that `function(item)` gives.
 
-        A generator of over 1,024 items or 16 MB is streamed. If it then fails, what it has given stays given.
+        If a generator fails after over 1,024 items or 16 MB, what it has given stays given. Its dicts are copied, but
+        it must not change an array or a list that it has given.
+
+        Args:
+            stream: Take such a long generator a piece at a time. By default that is done where only one runs at once:
+                in one lane of one source, without `parallel`. Pass True elsewhere, if each call has a file of its
+                own that is not tied to a thread. It changes no item.
         """
-        return self.compose(stages.FlatMap(function, on_error=on_error))
+        return self.compose(stages.FlatMap(function, stream=stream, on_error=on_error))
 
     def select(self: Self, predicate: Callable[[Any], object], *, on_error: OnError | None = None) -> Self:
         """Keep the items for which `predicate` is true. The pipeline is then not countable; see `subset`."""

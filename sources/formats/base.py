@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -17,6 +19,7 @@ from shardline.sources.hashing import Numbers, digest
 from shardline.sources.storage import Storage, Urls
 
 BLOCK_BYTES = 2_000_000
+_HELD_OUT = {"test", "val", "valid", "validation", "dev"}
 
 
 class Format:
@@ -36,6 +39,21 @@ class Format:
             known: If a state was saved with "nothing" known, an index that has appeared since must not be used.
         """
         raise NotImplementedError
+
+
+def warn_of_splits(urls: Urls, catalog: Catalog) -> None:
+    """Warn if one folder or pattern has given files for training and files that are meant to be held out."""
+    names = (
+        catalog.names
+        if isinstance(urls, str | os.PathLike) and not {*"{:"} & {*os.fspath(urls).rpartition("://")[2]}
+        else ()
+    )
+    common = len(os.path.commonprefix(list(names)).rpartition("/")[0])  # noqa: RUF071
+    words = {name: set(re.findall("[a-z]+", name[common:].lower())) for name in dict.fromkeys(names)}
+    training = next((name for name, own in words.items() if "train" in own and not own & _HELD_OUT), None)
+    if training and (held := next((name for name, own in words.items() if own & _HELD_OUT), None)):
+        message = f"{training} and {held} are read together, but look like two splits. Name the files of one."
+        warnings.warn(message, ShardlineWarning, stacklevel=2)
 
 
 class FileCatalog(Catalog):

@@ -54,6 +54,8 @@ def _value(cell: str, kind: Any, separator: str, decimal: str | None) -> Any:
         if GROUPED.fullmatch(cell) and ("," in cell) != (separator == ";"):
             raise ValueError("its mark may be for decimals or for thousands; pass decimal='.' or decimal=','")
         decimal = "," if cell.count(",") == 1 and cell.rfind(",") > cell.rfind(".") else "."
+        if decimal == "," and separator != ";":  # Its neighbours' "1.234" would be read with a decimal point.
+            raise ValueError("if its comma is the decimal mark, pass decimal=','")
     if grouped := _THOUSANDS[decimal].fullmatch(cell):
         cell = cell.replace(grouped[1], "")
     if "_" in cell or ("," if decimal == "." else ".") in cell:

@@ -54,6 +54,7 @@ class Heading(NamedTuple):
     header: Cells
     titles: list[Cells]
     named: bool
+    rivals: Sequence[str] = ()  # other separators that would make a table of the rows as well
 
 
 def is_json(text: str) -> bool:
@@ -144,11 +145,12 @@ def find_heading(
             choices.append((score, each, top[: at + 1]))
     if not choices:
         return None
-    (named, *_), separator, (*titles, header) = max(choices, key=lambda choice: choice[0])
+    (named, *_), separator, (*titles, header) = best = max(choices, key=lambda choice: choice[0])
+    rivals = [each for score, each, _ in choices if each != separator and score[:-1] == best[0][:-1] and score[-1] > 1]
     # A header such as "name, age" shows that the spaces after separators are no data.
     written = trimmed(next(split_rows(lines, Dialect(separator, False, quoted), header.first, strict=False)).cells)
     padded = len(written) > 1 and all(cell.startswith(" ") for cell in written[1:])
-    return Heading(Dialect(separator, padded, quoted), header, titles, bool(named))
+    return Heading(Dialect(separator, padded, quoted), header, titles, bool(named), rivals)
 
 
 def _header(top: list[list[str]], expected: Collection[str], is_first: bool) -> tuple[tuple[float, ...], int]:
@@ -156,7 +158,8 @@ def _header(top: list[list[str]], expected: Collection[str], is_first: bool) -> 
     widths = [len(trimmed(cells)) for cells in top]
     width = sorted(widths)[len(widths) // 2]
     filled = [sum(map(bool, cells)) for cells in top]
-    filled[0] += widths[0] == width == 2  # pandas gives its first column no name
+    # pandas gives no name to its first column, which numbers the rows.
+    filled[0] += widths[0] == width == 2 and all(cells[0].strip().isdigit() for cells in top[1:])
     wide = [0] if is_first else [at for at in range(len(top)) if filled[at] >= min(2, width)] or [0]
     named = [at for at in wide if any(cell.lower() in expected for cell in top[at])]
     at = next((at for at in named or wide if widths[at] >= width), (named or wide)[0])
@@ -170,7 +173,7 @@ def _header(top: list[list[str]], expected: Collection[str], is_first: bool) -> 
 
 def check_heading(heading: Heading, name: str, is_data: Callable[[str], bool], remedy: str) -> None:
     """Raise if rows of data would pass for the header or for titles. `is_data` knows a cell that is surely no name."""
-    _, header, titles, named = heading
+    _, header, titles, named, _ = heading
     if not named and any(map(is_data, chain(header.cells, *(title.cells for title in titles)))):
         raise DataError(f"{name} has no header above its rows. {remedy}")
     if strays := [row.first for row in titles if len(trimmed(row.cells)) > 1 and any(map(is_data, row.cells))]:

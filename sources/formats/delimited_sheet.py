@@ -14,7 +14,7 @@ import numpy as np
 from shardline.sources.catalog import Run
 from shardline.sources.codecs.charset import SNIFF_BYTES
 from shardline.sources.compression import unsupported
-from shardline.sources.errors import DataError, ShardlineWarning, cause_of, is_fatal
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError, cause_of, is_fatal
 from shardline.sources.formats import _delimited
 from shardline.sources.formats import delimited_rows as rows_of
 from shardline.sources.formats.delimited_cells import TYPES, converted, is_number
@@ -105,6 +105,12 @@ class Sheet:
         name, options, given = self._file.name, self._options, self._options.header
         line = None if given is None else 0 if isinstance(given, Sequence) else given - 1
         heading = rows_of.find_heading(texts, (), options.separator, header_line=line, quoted=options.quoted)
+        if heading and heading.rivals:
+            # Tabs are seldom text, and commas often are.
+            found = [heading.dialect.separator, *heading.rivals]
+            if "\t" not in found:
+                raise UsageError(f"{name} could be separated by {found[0]!r} or by {found[1]!r}. Pass separator=.")
+            heading = rows_of.find_heading(texts, (), "\t", header_line=line, quoted=options.quoted)
         self._dialect = heading.dialect if heading else Dialect(options.separator or ",", False, options.quoted)
         self._header: list[str] | None = None
         if isinstance(given, Sequence):
@@ -275,6 +281,9 @@ class Sheet:
         if len(cells) == width and cells[-1].strip() and cells != self._header:
             return row
         filled = trimmed(cells)
+        if filled == self._header:
+            message = f"{self._file.name} has its header again among its rows, as joined files do. It is passed over."
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
         if not (filled or (cells and self._options.keep_blank)) or filled == self._header:
             return None
         if len(filled) > width:

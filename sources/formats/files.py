@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from shardline.sources import compression
 from shardline.sources.codecs.charset import SNIFF_BYTES
@@ -21,7 +21,8 @@ _THREADS = 16
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])": (
-        "an HTML page, such as a login or preview page, not the data. Use the address of the raw file."
+        "an HTML page, such as a login or preview page, not the data. Use the address of the raw file, or end "
+        "that of a folder with /."
     ),
     rb"PAR1\x15|ARROW1\0\0": "a Parquet or Arrow file. Read it with sl.parquet.",
     rb"PK\x03\x04.\0": "a zip archive. Unpack it first.",
@@ -56,9 +57,12 @@ class File(NamedTuple):
             )
 
 
-def list_files(storage: Storage, urls: Urls, suffixes: tuple[str, ...], inspect: Callable[[File, bytes], T]) -> list[T]:
+def list_files(
+    storage: Storage, urls: Urls, suffixes: tuple[str, ...] | None, inspect: Callable[[File, bytes], T]
+) -> list[T]:
     """What `inspect` gives for each `File` and its first bytes. It is called concurrently where the files are remote.
 
+    Without `suffixes`, `urls` is a list of files, and no name in it is taken for a pattern or a folder.
     A missing file is listed with no size. Reading it raises, which `on_error` can then skip and count.
     """
 
@@ -74,7 +78,7 @@ def list_files(storage: Storage, urls: Urls, suffixes: tuple[str, ...], inspect:
         plain = not _is_compressed(file.name, head)
         return inspect(file._replace(size=size, plain=plain, checksum=zlib.crc32(head)), head)
 
-    found = storage.expand(urls, suffixes)
+    found = cast("list[str]", urls) if suffixes is None else storage.expand(urls, suffixes)
     if len(found) == 1 or all(map(storage.is_local, found)):
         return [probe(number, url) for number, url in enumerate(found)]
     with ThreadPoolExecutor(_THREADS, "shardline-list") as pool:

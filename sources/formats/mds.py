@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,10 +18,11 @@ from shardline.sources.formats.base import FileCatalog, Format
 from shardline.sources.formats.files import KEYS_PER_FILE, File
 from shardline.sources.formats.mds_columns import Columns
 from shardline.sources.formats.mds_compressed import unpack
-from shardline.sources.formats.mds_index import SUFFIXES, Stored, list_shards
+from shardline.sources.formats.mds_index import SUFFIXES, Shard, Stored, list_shards
 from shardline.sources.formats.mds_offsets import Offsets, Rows, parse_offsets
 from shardline.sources.formats.spans import Piece
 from shardline.sources.hashing import Numbers, digest
+from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import ByteStream, Storage, Urls, redact
 from shardline.sources.storage.urls import sibling
 
@@ -70,6 +74,14 @@ class Mds(Format):
         return _Shards(storage, urls, self)
 
 
+def _some_content(storage: Storage, found: tuple[str, Shard]) -> int | None:
+    """A checksum of a shard's last bytes."""
+    stored = found[1].raw_data
+    with suppress(NotFoundError):  # Reading it raises, where on_error applies.
+        return zlib.crc32(storage.read(sibling(found[0], stored.basename), max(stored.bytes - 4096, 0), stored.bytes))
+    return None
+
+
 class _Shards(FileCatalog):
     """`files` are the plain forms, whether or not they exist. The order rests on the index alone."""
 
@@ -85,8 +97,22 @@ class _Shards(FileCatalog):
             self._columns.append(layouts[layout])
             url = sibling(index, shard.raw_data.basename)
             files.append(File(url, redact(url), part * KEYS_PER_FILE, shard.raw_data.bytes, plain=True))
-            content.append([shard.column_names, shard.column_encodings, shard.raw_data.hashes, bool(shard.zip_data)])
+            content.append(
+                [
+                    shard.column_names,
+                    shard.column_encodings,
+                    shard.raw_data.hashes,
+                    shard.zip_data and shard.zip_data.bytes,
+                ]
+            )
         facts = {"format": "mds", "columns": options.columns and list(options.columns), "index": digest(content)}
+        # Without hashes, the indexes of other data may be alike: that of token arrays has only sizes.
+        firsts = {
+            index: shard
+            for index, shard in reversed(self._shards)
+            if shard.samples and not (shard.raw_data.hashes or shard.zip_data)
+        }
+        facts["samples"] = digest(list(concurrently(partial(_some_content, storage), [*firsts.items()][::-1])))
         super().__init__(storage, files, facts, [shard.samples for _, shard in self._shards])
         self.urls = found
         self.names = [redact(sibling(index, shard.forms[-1].basename)) for index, shard in self._shards]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -14,7 +15,7 @@ from shardline.sources.formats.searching import Named, each_named
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, Urls
 from shardline.sources.storage.patterns import natural
-from shardline.sources.storage.urls import WEB, join, redact, scheme, split_query
+from shardline.sources.storage.urls import WEB, join, local_path, redact, scheme, split_query
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
@@ -85,11 +86,14 @@ def _warn_of_the_rest(named: Named) -> None:
 def _search(storage: Storage, root: str, suffixes: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """The paths of the tables below a folder. Writers keep their own and unfinished files under "." and "_"."""
     level: list[tuple[str, ...]] = [()]
+    seen: dict[str, str] = {}
     while level:
         paths, level = level, []
         urls = [join(root, "/".join(path)) for path in paths]
         listings = map(storage.entries, urls) if storage.is_local(root) else concurrently(storage.entries, urls)
         for path, url, entries in zip(paths, urls, listings):
+            if storage.is_local(url) and (other := seen.setdefault(os.path.realpath(local_path(url)), url)) != url:
+                raise UsageError(f"{other} and {url} are one folder, so its rows would come twice. Remove the link.")
             for name, is_folder, *_ in entries:
                 if name in _LOGS:
                     raise UsageError(_versioned(url, _LOGS[name]))

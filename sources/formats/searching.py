@@ -10,9 +10,6 @@ from shardline.sources.errors import NotFoundError
 from shardline.sources.storage import Storage, Urls
 from shardline.sources.storage.urls import join
 
-LISTED = ("",)
-"""The suffixes with which `list_files` takes every URL for a file's, and does not ask whether it is a folder's."""
-
 
 class Named(NamedTuple):
     """One of the URLs that a user gave.

@@ -21,7 +21,6 @@ from shardline.sources.formats.columns import column_batches
 from shardline.sources.formats.files import KEYS_PER_FILE, File, describe_files, impostor, list_files
 from shardline.sources.formats.parquet_file import ParquetFile
 from shardline.sources.formats.partitions import Located, find_tables, partition_columns
-from shardline.sources.formats.searching import LISTED
 from shardline.sources.formats.table_file import Group, Source, TableFile, named_fields, naming
 from shardline.sources.hashing import Numbers, digest
 from shardline.sources.shards.background import concurrently
@@ -115,7 +114,7 @@ def open_parquet(
             table.footer = table.footer if room[0] >= 0 else None
         return table
 
-    return _Tables(storage, list_files(storage, found, LISTED, inspect), columns, batch_rows, found, from_folders)
+    return _Tables(storage, list_files(storage, found, None, inspect), columns, batch_rows, found, from_folders)
 
 
 def open_table(storage: Storage, file: File, head: bytes, columns: Sequence[str] | None) -> TableFile:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,14 @@ from typing import Any, Literal
 import numpy as np
 
 from shardline.sources.catalog import Catalog, Known, Reading, Run
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.formats import _tfrecord
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import CHUNK_BYTES, ScannedCatalog, peek
 from shardline.sources.formats.files import File, list_files, with_compressed
 from shardline.sources.formats.offsets import check_index, with_index
 from shardline.sources.formats.records import Framed
-from shardline.sources.formats.searching import LISTED, each_named
+from shardline.sources.formats.searching import each_named
 from shardline.sources.hashing import digest
 from shardline.sources.storage import ByteStream, Storage, Urls
 from shardline.sources.storage.patterns import natural
@@ -88,8 +89,26 @@ class TfRecords(Format):
             raise UsageError(f"{min(both)!r} is in both lists and scalars. Leave it out of one.")
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
-        files = list_files(storage, _find(storage, urls), LISTED, _inspect)
+        files = list_files(storage, _find(storage, urls), None, _inspect)
         return with_index(_TfRecords(storage, files, self), self.index, known)
+
+
+def _check_numbers(urls: list[str]) -> None:
+    """Shards that are named `train-00000-of-00003` say how many there should be."""
+    sets: dict[str, list[tuple[int, int]]] = {}
+    for url in dict.fromkeys(urls):
+        if match := re.fullmatch(r"(.*)-(\d+)-of-(\d+)(\.[\w.]+)?", redact(url)):
+            sets.setdefault(match[1], []).append((int(match[2]), int(match[3])))
+    for stem, shards in sets.items():
+        totals = sorted({total for _, total in shards})
+        if len(totals) > 1 or len(set(shards)) < len(shards):
+            raise UsageError(
+                f"{stem}-* has shards of several runs, or some twice, so records would repeat. Name one set, as in "
+                f"{stem}-*-of-{totals[-1]:05d}, or delete the others."
+            )
+        if 1 < len(shards) < totals[0]:
+            message = f"Only {len(shards):,} of the {totals[0]:,} shards {stem}-* are read. Are the others missing?"
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
 
 
 def _find(storage: Storage, urls: Urls) -> list[str]:
@@ -106,6 +125,7 @@ def _find(storage: Storage, urls: Urls) -> list[str]:
         if not files:
             raise named.missing
         found += sorted(files, key=natural) if numbered else files
+    _check_numbers(found)
     return found
 
 

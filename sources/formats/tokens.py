@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,9 @@ def token_dtype(given: Any) -> np.dtype[Any]:
     if dtype is None or dtype.kind not in "iu":
         raise UsageError(f'dtype must be a type of whole numbers, such as "uint16" or "uint32", not {given!r}.')
     return dtype
+
+
+_LOOKED_AT = 1 << 18  # tokens, among which a document should end
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,19 @@ class Tokens(TokenOptions, Format):
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> Catalog:
         options = self.dtype, self.vocab_size, self.idx, Pages()
+        urls = _with_ending(storage, urls)
         found = list_files(storage, urls, self.suffixes, lambda file, head: inspect_file(storage, file, head, *options))
         if absent := absent_ranks(basename(each.file.name) for each in found):
             message = f"These token files have none from {len(absent)} of the ranks that wrote them, such as rank "
             warnings.warn(f"{message}{absent[0]}. Did it fail, or is it still writing?", ShardlineWarning, stacklevel=2)
+        bare = [each for each in found if each.documents is None and not each.offset]
+        if bare and not self.dtype and any(each.documents for each in found):
+            raise UsageError(f"{bare[0].file.name} has no .idx, unlike the others. Restore it, or pass dtype=.")
         mark = self.bos if self.eos is None else self.eos
         for each in found if self.boundaries or self.documents else ():
             _check_documents(each, mark)
+        if found and mark is not None and (self.boundaries or self.documents):
+            _look_for(storage, found[0], mark)
         facts = {name: getattr(self, name) for name in ("length", "eos", "bos", "last", "pad_id", "run_length")}
         facts |= {"format": "tokens", "boundaries": bool(self.boundaries), "overlap": bool(self.overlap)}
         facts["layout"] = digest([(each.dtype.str, each.documents.checksum if each.documents else 0) for each in found])
@@ -99,9 +109,27 @@ class Tokens(TokenOptions, Format):
                 raise UsageError("run_length needs documents that an .idx counts. Use .shuffle(size) instead.")
             return ScannedDocuments(storage, found, facts, mark, self.eos is not None)
         catalog = IndexedDocuments(storage, found, facts) if self.documents else Blocks(storage, found, facts, self)
+        if not catalog.bounds[-1] and any(each.tokens for each in found):
+            message = f'No file holds a whole block of {self.length} tokens, so last="drop" leaves none.'
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
         if self.run_length:
             catalog.block, catalog.scatters = self.run_length, self.run_length == 1
         return catalog
+
+
+def _with_ending(storage: Storage, urls: Urls) -> Urls:
+    """Megatron names a dataset by what its .bin and .idx have in common."""
+    path = os.fspath(urls) if isinstance(urls, str | os.PathLike) else ""
+    is_prefix = path and storage.is_local(path) and not os.path.exists(path) and os.path.isfile(path + ".bin")
+    return path + ".bin" if is_prefix else urls
+
+
+def _look_for(storage: Storage, found: TokenFile, mark: int) -> None:
+    count = min(found.tokens, _LOOKED_AT)
+    data = storage.read(found.file.url, found.offset, found.byte(count)) if count > 1000 else b""
+    if data and mark not in np.frombuffer(data, found.dtype):
+        message = f"The id {mark} is not among the first {count:,} tokens of {found.file.name}. Check eos= or bos=."
+        warnings.warn(message, ShardlineWarning, stacklevel=2)
 
 
 def _check_documents(found: TokenFile, mark: int | None) -> None:

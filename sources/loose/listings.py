@@ -57,7 +57,7 @@ def _column(columns: Sequence[str], table: str, given: str | None, usual: Sequen
     return given if given in columns else by_name.get(given.lower())
 
 
-def _looks_like_file(value: Any) -> bool:
+def looks_like_file(value: Any) -> bool:
     return isinstance(value, str) and split_extension(value.strip().replace("\\", "/"))[1] in KNOWN
 
 
@@ -78,7 +78,7 @@ class Listing:
         self._root = os.path.abspath(local_path(root)) if storage.is_local(root) else root
         given = [name.lower() for name in (*(columns.files or ()), columns.label, columns.text, columns.key) if name]
         expected = {*_FILES, *_MEDIA, *given, *(name for names in _ROLES.values() for name in names)}
-        self._rows = read_rows(storage.read(url), self._name, expected, _looks_like_file)
+        self._rows = read_rows(storage.read(url), self._name, expected, looks_like_file)
         self._columns = list(dict.fromkeys(column for row in self._rows for column in row.values))
         self._roles = columns.roles(self._columns, self._name)
         if columns.files is None:
@@ -95,7 +95,7 @@ class Listing:
         if column.strip().lower() in _FILES:
             return True
         values = [row.values[column] for row in self._rows if not is_empty(row.values.get(column))][:100]
-        paths = [value for value in values if _looks_like_file(value) and "://" not in value]
+        paths = [value for value in values if looks_like_file(value) and "://" not in value]
         return 2 * len(paths) > len(values)
 
     def _file(self, row: Row, column: str) -> tuple[str, str, File] | None:

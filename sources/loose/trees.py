@@ -22,7 +22,7 @@ _Found = list[tuple[str, str, Stored]]  # stem, field and file
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM
+    return name.startswith(".") or name.lower() in _SYSTEM or name.endswith("offsets.index")
 
 
 def describe(storage: Storage, url: str) -> File:

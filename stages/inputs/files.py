@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardline.sources.catalog import Catalog, Known
-from shardline.sources.formats.base import Format
+from shardline.sources.formats.base import Format, warn_of_splits
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import shown_fields
 
@@ -18,7 +18,8 @@ class Formatted(Files):
     format: Format = field(repr=False)
 
     def catalog(self, storage: Any, known: Known | None) -> Catalog:
-        return self.format.open(storage, self.urls, known)
+        warn_of_splits(self.urls, catalog := self.format.open(storage, self.urls, known))
+        return catalog
 
     def signature(self) -> str:
         return super().signature().replace("Formatted", type(self.format).__name__, 1)

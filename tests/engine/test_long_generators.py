@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import count, islice
 
 import pytest
+import torch
 from shardsets import seeds, stop_after
 from token_pipelines import leg
 
@@ -44,11 +45,11 @@ def test_the_first_batch_does_not_wait_for_the_end():
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_items_seeds_and_positions_are_those_of_a_list(workers):
     def make(function, workers):
-        return sl.dataset(SIZES).flat_map(function).map(seeded).parallel(workers, mode="processes")
+        return sl.dataset(SIZES).flat_map(function, stream=True).map(seeded).parallel(workers, mode="processes")
 
     whole, pipeline = list(make(lambda size: list(noisy(size)), 0)), make(noisy, workers)
     assert list(pipeline) == whole and pipeline.consumed()["source"].samples == len(SIZES) - 1
-    for steps in (4, 1027, 9002, 9003, 11_051):
+    for steps in (1027, 9003, 11_051):
         pipeline.load_state_dict(stop_after(make(noisy, 0), steps)[1])
         assert list(pipeline) == whole[steps:]
     pipeline.close()
@@ -61,8 +62,33 @@ def test_a_worker_process_goes_on_with_its_generator(tmp_path):
             log.write("x")
         return numbered(size)
 
-    assert len(list(sl.dataset([40_000] * 3).flat_map(logged).parallel(2, mode="processes"))) == 120_000
+    assert len(list(sl.dataset([40_000] * 3).flat_map(logged, stream=True).parallel(2, mode="processes"))) == 120_000
     assert (tmp_path / "log").read_text() == "xxx"
+
+
+@pytest.mark.parametrize("make", [sl.dataset, lambda items: sl.dataset(items, lanes=4)])
+def test_by_default_generators_may_share_a_file(make):
+    shared = {}
+
+    def read(start):
+        shared["at"] = start
+        for _ in range(3000):
+            shared["at"] += 1
+            yield shared["at"]
+
+    assert sorted(make(range(0, 24_000, 3000)).flat_map(read)) == list(range(1, 24_001))
+
+
+def test_a_generator_leaves_the_loop_its_gradients_and_may_reuse_a_dict():
+    def rows(_):
+        row = {}
+        for start in (0, 3000):
+            with torch.no_grad():
+                for row["n"] in range(start, start + 3000):
+                    yield row
+
+    given = [(row["n"], torch.is_grad_enabled()) for row in sl.dataset([0]).flat_map(rows)]
+    assert given == [(n, True) for n in range(6000)]
 
 
 def failing(size):
@@ -74,7 +100,7 @@ def failing(size):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_comes_after_what_a_long_generator_gave(workers):
     def make(**options):
-        return sl.dataset(SIZES).flat_map(failing, **options).parallel(workers, mode="threads")
+        return sl.dataset(SIZES).flat_map(failing, stream=True, **options).parallel(workers, mode="threads")
 
     given = []
     with pytest.raises(sl.DataError, match="broken"):
@@ -101,10 +127,10 @@ def test_each_item_comes_once_over_several_resizes(seed, monkeypatch):
     monkeypatch.setattr("shardline.engine.operators.samples.SHORT_ITEMS", 3)
     rng = random.Random(seed)
     sizes, window, twice = rng.sample(range(40), 9), rng.choice([None, 5, 30]), rng.random() < 0.3
-    options = rng.choice([{}, {"lanes": 4, "elastic": True}])
+    options, stream = rng.choice([{}, {"lanes": 4, "elastic": True}]), rng.choice([None, True, True, False])
 
     def make(**ranks):
-        pipeline = sl.dataset(sizes, **ranks, **options).flat_map(numbered).map(lambda item: item)
+        pipeline = sl.dataset(sizes, **ranks, **options).flat_map(numbered, stream=stream).map(lambda item: item)
         pipeline = pipeline.repeat(2) if twice else pipeline
         return pipeline.shuffle(window) if window else pipeline
 

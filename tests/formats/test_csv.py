@@ -16,7 +16,7 @@ from shardline.sources.formats.delimited_sheet import Sheet
 from shardline.sources.listing import read_rows
 from shardline.sources.storage import Storage
 
-pytestmark = pytest.mark.filterwarnings("error::shardline.sources.errors.ShardlineWarning")
+pytestmark = pytest.mark.filterwarnings("error::shardline.sources.errors.ShardlineWarning", "ignore:.*its header again")
 
 PIECES = ["a", "bc", " ", "é", "語", ",", ";", "\t", '"', "\n", "\r\n", "\r", "\u2028", "\x0c", "1,5", "|"]
 CLEAN = [{"name": "Zoë", "score": "1"}, {"name": "Bo", "score": "2"}]

@@ -194,7 +194,7 @@ def test_remote_tables_come_ahead_of_time_in_pages_and_few_are_kept(tmp_path, mo
         Storage() as storage,
         closing(Mds().open(storage, server.url + "/", None)) as catalog,
     ):
-        assert asked == []
+        assert len(asked) == 1 and asked.pop()  # for a checksum, since the index has no hashes
         catalog.expect(0, np.array([5, 6]))
         wait_for(1)
         assert asked == ["bytes=16-39"]

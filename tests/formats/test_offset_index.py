@@ -25,7 +25,7 @@ from shardline.sources.formats.offset_indexing import index_files
 from shardline.sources.formats.records import Records
 from shardline.sources.storage import Storage
 
-pytestmark = pytest.mark.filterwarnings("error::shardline.sources.errors.ShardlineWarning")
+pytestmark = pytest.mark.filterwarnings("error::shardline.sources.errors.ShardlineWarning", "ignore:.*its header again")
 
 KINDS = {
     "txt": (Lines(), lambda texts: "".join(text + "\r\n" * (1 + len(text) % 2) for text in texts).encode("utf-16")),

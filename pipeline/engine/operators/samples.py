@@ -24,8 +24,9 @@ from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
 from shardline.sources.hashing import Numbers, Seeds
 from shardline.stages.base.items import Items
 from shardline.stages.base.stage import Part
+from shardline.stages.samples import FlatMap
 
-_MOST_ITEMS = 1024
+_MOST_ITEMS, _MANY_HELD = 1024, 100_000
 _TASKS_PER_WORKER = 4
 _LONGEST_GATHERING = 0.1  # Seconds for which a task may wait to be filled, as from a tiny source's cycles.
 # What a pipeline's tasks may hold beside the batches that `prefetch` asks for, once every worker has one.
@@ -121,8 +122,10 @@ class Samples(Operator):
         who = (reader.number, reader.readers)
         program = Program(calls[members:], member_calls, place.limits, who, room, node.leaves_unfinished)
         executor, running = reader.runtime.executors.get(node, reader.plan), deque[_Running]()
-        # Workers that are ahead of their turn are to have as much to do as they can hold.
-        program = program._replace(piece_items=SHORT_ITEMS * (8 if executor.size else 1))
+        # Generators that take turns would garble a file that they share, so that is left to the user to allow.
+        wish = next((step.work.stream for step in steps if isinstance(step.work, FlatMap)), None)
+        streams = not executor.size and place.share == 1 if wish is None else wish
+        program = program._replace(piece_items=streams * SHORT_ITEMS * (8 if executor.size else 1))
         meter, seconds = reader.runtime.meters[node.number], max(step.work.task_seconds for step in steps)
         # A live source must not be asked for items before they are wanted.
         gathers = any(step.work.gathers for step in steps) and (executor.size > 0 or not node.promises.live_source)
@@ -156,6 +159,11 @@ class Samples(Operator):
             outcome, under_way, first.task.outcome = executor.result(first.task), under_way - first.size, None
             meter.blocked += (time.perf_counter() - start) * bool(executor.size)
             fault = self._account(outcome) or first.error
+            if outcome.place and wish is None and not streams and len(outcome.items) > _MANY_HELD:
+                reader.runtime.warn_once(
+                    f"A generator of flat_map gave over {_MANY_HELD:,} items, which were all held at once. If its "
+                    "calls share no file, pass stream=True."
+                )
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
                 calls = first.program.calls[rest.call :]
                 part = first.program._replace(

@@ -55,10 +55,16 @@ class Executor:
 
     def submit(self, program: Program, items: Items) -> Task:
         """Start a task."""
-        return Task(self._runner.run(program, items))
+        if program.origins is None:
+            return Task(self._runner.run(program, items))
+        # What a task has left waits for its turn, so that one generator ends before the next begins.
+        (task := Task()).unclaimed.append((program, items))
+        return task
 
     def result(self, task: Task) -> Outcome:
         """Wait for the task's outcome. If the executor itself fails, that is raised for every task."""
+        for request in task.claim():
+            task.outcome = self._runner.run(*request)
         return cast(Outcome, task.outcome)
 
     def batches_ahead(self) -> int:

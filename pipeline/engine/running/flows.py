@@ -6,9 +6,11 @@ A short one is drained, like a list. Where the pieces of a long one end changes 
 from __future__ import annotations
 
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sized
-from itertools import chain, count
+from contextvars import copy_context
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,30 +46,40 @@ class Place(NamedTuple):
 class Flow:
     """A long generator that is under way, with the scope that it runs in. It looks one item ahead, to know its end."""
 
-    def __init__(self, items: Iterator[Any], scope: Scope) -> None:
+    def __init__(self, items: Iterator[Any], scope: Scope, outside: Any) -> None:
+        self._outside = outside
         self._items, self.scope, self.given, self._mark = items, scope, 0, np.zeros(1, np.uint64)
         self._ahead: list[Any] = []
         self._error: Exception | None = None
 
-    def take(self, most: int, room: int) -> Piece:
+    def take(self, most: float, room: float) -> Piece:
         """The next items. An error is raised only after those that came before it."""
         if self._error:
             raise self._error
-        piece, ahead = Piece(), self._ahead
+        piece, ahead, outside = Piece(), self._ahead, self._outside or _settings()
+        self._outside = None
         try:
             for item in chain([ahead.pop()] if ahead else [], self._items):
-                if len(piece) >= most or room < 0:
+                if (len(piece) >= most or room < 0) and _settings() == outside:
                     ahead.append(item)
                     break
                 piece.append(item)
                 room -= size_of(item)
         except Exception as error:
             self._error = error
-        own = spread(np.fromiter(map(fingerprint, piece), np.uint64), np.arange(self.given, self.given + len(piece)))
-        marks = np.cumsum(np.concatenate([self._mark, own]))
-        piece.before, piece.marks, piece.rest = self.given, marks[1:], self if ahead or self._error else None
-        self.given, self._mark = self.given + len(piece), marks[-1:]
+        piece.before, piece.rest = self.given, self if ahead or self._error else None
+        piece.marks = self._marked(map(fingerprint, piece))
         return piece
+
+    def pass_over(self, count: int) -> None:
+        """Go past the first items, which were given before."""
+        self._marked(map(fingerprint, islice(self._items, count)))
+
+    def _marked(self, fingerprints: Iterable[int]) -> Seeds:
+        own = np.fromiter(fingerprints, np.uint64)
+        marks = np.cumsum(np.concatenate([self._mark, spread(own, np.arange(self.given, self.given + len(own)))]))
+        self.given, self._mark = self.given + len(own), marks[-1:]
+        return marks[1:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A generator cannot be sent, so it stays in its process, and a note of where it is goes in its place."""
@@ -94,15 +106,23 @@ def begun(results: Iterable[Any], scope: Scope, passed: int) -> list[Any] | Flow
     """All the results if they are a collection or short, and otherwise their flow, after the first `passed`."""
     if isinstance(results, Sized):
         return list(results)
-    items, head, room = iter(results), [], _SHORT_BYTES
+    items, head, room, outside = iter(results), [], _SHORT_BYTES, _settings()
     for item in items:
         head.append(item)
         if len(head) > SHORT_ITEMS or (room := room - size_of(item)) < 0:
-            flow = Flow(chain(_emptying(head), items), scope)
-            while flow.given < passed and flow.take(min(passed - flow.given, SHORT_ITEMS), _SHORT_BYTES).rest:
-                pass
+            flow = Flow(chain(_emptying(head), items), scope, outside)
+            flow.pass_over(passed)
             return flow
     return head
+
+
+def _settings() -> tuple[Any, ...]:
+    """What a generator's `with` block, such as `torch.no_grad()`, would impose on the loop if it waited inside that."""
+    torch, variables = sys.modules.get("torch"), {id(name): id(value) for name, value in copy_context().items()}
+    if torch is None:
+        return (variables,)
+    casts = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return variables, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
 
 
 def _emptying(items: list[Any]) -> Iterator[Any]:

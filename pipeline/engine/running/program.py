@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,8 +56,9 @@ class Program(NamedTuple):
     their `origins` (for each, the number of the first task's item that it came from) and their part of `made`.
     With `unfinished`, the batches' images are left for `to_device` to normalise.
 
-    A long generator gives a piece of up to `piece_items`, and leaves its `flow` to another task. `place` says so of
-    the last items that were `made`. At a resume, so many items of the first generator are `passed` over.
+    A long generator gives a piece of up to `piece_items`, or with 0 all, and leaves its `flow` to another task.
+    `place` says so of the last items that were `made`. At a resume, so many items of the first generator are `passed`
+    over.
     """
 
     calls: list[Call]
@@ -221,7 +223,11 @@ class Runner:
 
             def take(value: Any) -> list[Any]:
                 own = flow or begun(stage.results(value), scope, passed * (not results))
-                return own.take(program.piece_items, program.room) if isinstance(own, Flow) else own
+                return (
+                    own.take(*((program.piece_items, program.room) if program.piece_items else (inf, inf)))
+                    if isinstance(own, Flow)
+                    else own
+                )
 
         apply = take if streams else stage.apply
         with scope.entered(again=streams), Busy(owner, lambda: [scope.label]):
@@ -282,6 +288,13 @@ def _apply_around(
     return results, faults
 
 
+def _is_passed_on(made: Any, item: Any) -> bool:
+    """Whether it is the item itself, or the copy that is made of a generator's dict."""
+    if type(made) is dict and type(item) is dict and made is not item and made.keys() == item.keys():
+        return all(made[name] is value for name, value in item.items())
+    return made is item
+
+
 def _origins(items: Items, origins: Numbers | None) -> Numbers:
     return np.arange(len(items)) if origins is None else origins
 
@@ -303,7 +316,11 @@ def _rearrange(outcome: Outcome, results: list[Any], faults: list[Fault], stage:
         ids = spread(spread(items.ids, sizes), repeats)
         if stage.runs_user_code:
             given = zip(lists, as_list(outcome.items.values))
-            marks = [mark for made, item in given for mark in fingerprints([None if m is item else m for m in made])]
+            marks = [
+                mark
+                for made, item in given
+                for mark in fingerprints([None if _is_passed_on(m, item) else m for m in made])
+            ]
         else:
             marks = [0 if (key := key_in(value)) is None else fingerprint(key) for value in items.values]
         marks += piece.marks.tolist() if piece else []

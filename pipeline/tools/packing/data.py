@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -16,10 +16,12 @@ import numpy as np
 from shardline.sources.catalog import Catalog
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
+from shardline.sources.formats.base import warn_of_splits
 from shardline.sources.hashing import Numbers
 from shardline.sources.loose import labels
 from shardline.sources.loose.finding import Rules
 from shardline.sources.loose.naming import safe_key
+from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, redact
 from shardline.tools.detecting import FormatOptions, open_source, samples_of
 from shardline.tools.jobs.journal import unseal, versions
@@ -80,6 +82,8 @@ class Source:
 def pack_data(job: Job, source: Source, rules: Rules, work: str | None, ray: bool) -> Packed:
     storage, catalog, destination = job.storage, source.catalog, job.destination
     fields = source.survey(rules)
+    warn_of_splits(source.url, catalog)
+    hub = _named_by_the_hub(storage, catalog.urls, fields.roles["label"]) if source.format == "parquet" else []
     given = None if rules.classes is None else labels.load(storage, rules.classes)
     reading = {
         "input": (versions(storage, list(catalog.urls)), source.format, source.facts, len(catalog.names)),
@@ -97,9 +101,13 @@ def pack_data(job: Job, source: Source, rules: Rules, work: str | None, ray: boo
     if not starts[-1]:
         raise DataError(f"{redact(source.url)} holds no samples.")
     places = dict(chain.from_iterable(result[3].items() for result in reversed(copied)))
-    numbers, classes = labels.number(places, given, literal=True)
-    if numbers and not classes and source.format == "parquet":
-        classes = _named_by_the_hub(storage, catalog.urls[0], fields.roles["label"])
+    if hub and given is not None:  # The labels are the numbers of the Hub's names.
+        names = {label: hub[int(label)] if label.isdigit() and int(label) < len(hub) else label for label in places}
+        numbers, classes = labels.number({names[label]: place for label, place in places.items()}, given, literal=True)
+        numbers = {label: numbers[name] for label, name in names.items()}
+    else:
+        numbers, classes = labels.number(places, given, literal=True)
+    classes = classes or (hub if numbers else [])
     sample_at = partial(_sample_at, spill, starts, offsets) if job.seed is None else None
     bounds = destination.bounds(job.sizing, int(starts[-1]), int(offsets[-1]), sample_at)
     produce = partial(_produce, spill, starts, job.seed, numbers)
@@ -156,7 +164,19 @@ def _produce(
             yield sample
 
 
-def _named_by_the_hub(storage: Storage, url: str, column: str | None) -> list[str]:
+def _named_by_the_hub(storage: Storage, urls: Sequence[str], column: str | None) -> list[str]:
+    """The classes that the files note for a column, which must be the same in all."""
+    each = list(concurrently(lambda url: _noted(storage, url, column), urls if column else []))
+    noted = [(url, names) for url, names in zip(urls, each) if names]
+    for url, names in noted:
+        if names != noted[0][1]:
+            raise DataError(
+                f"{redact(noted[0][0])} and {redact(url)} number their classes differently. Pack them apart."
+            )
+    return noted[0][1] if noted else []
+
+
+def _noted(storage: Storage, url: str, column: str | None) -> list[str]:
     """The classes of a column of numbers, which the `datasets` package notes in a Parquet file's schema."""
     parquet = require("pyarrow.parquet", "parquet")
     with suppress(KeyError, TypeError, ValueError):

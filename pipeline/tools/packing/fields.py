@@ -13,7 +13,7 @@ import numpy as np
 from shardline.sources.codecs import encode
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.loose.labels import name_of
-from shardline.sources.loose.listings import Columns, is_empty
+from shardline.sources.loose.listings import Columns, is_empty, looks_like_file
 from shardline.sources.loose.naming import IMAGES, KNOWN, column_field, split_extension
 from shardline.tools.values import binaries, is_stored_file, sniff
 
@@ -88,7 +88,9 @@ class Fields:
             self._first = "value"
         arrays = [(c, value.size) for row in rows for c, value in row.items() if isinstance(value, np.ndarray)]
         self._scalars = {c for c, _ in arrays} - {c for c, size in arrays if size != 1} - {"value", "input_ids"}
-        self.has_files = any(
+        # Beside paths, bytes of no known kind are a checksum or the like, and the table is a listing.
+        is_listing = self._first is None and any(looks_like_file(value) for row in rows for value in row.values())
+        self.has_files = not is_listing and any(
             isinstance(found, bytes) or found["bytes"] is not None
             for row in rows
             for column, value in row.items()

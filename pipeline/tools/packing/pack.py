@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import islice
 from typing import Any, Literal
 
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.hashing import derive
 from shardline.sources.loose.finding import LISTINGS, Rules
 from shardline.sources.storage import Storage, basename, redact
@@ -21,7 +23,9 @@ from shardline.tools.packing.data import Source, pack_data
 from shardline.tools.packing.job import Job, Packed
 from shardline.tools.packing.loose import pack_files
 from shardline.tools.recoding import Recoding
+from shardline.tools.values import MEDIA
 
+_LOOKED_AT = 5000  # files of a folder
 _TEXT = ("csv", "jsonl", "lines")
 
 
@@ -124,6 +128,11 @@ def pack(
         return pack_files(job, source, rules)
 
 
+def _loose(url: str, name: str | None) -> Any:
+    message = f"Each file of {redact(url)} becomes a sample. To pack their rows instead, pass --format {name}."
+    warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+
 def _as_data(storage: Storage, url: str, rules: Rules, format: str | None, options: FormatOptions) -> Source | None:
     """None for a folder, a listing or a zip of loose files."""
     is_loose = bool(rules.layout or rules.compound or rules.root or rules.files is not None)
@@ -147,12 +156,16 @@ def _as_data(storage: Storage, url: str, rules: Rules, format: str | None, optio
         return None
     if is_pattern and name in _TEXT:
         raise UsageError(f"A listing is one file. To pack the rows of {redact(url)} as they are, pass --format {name}.")
-    if name is None or name in ("files", *_TEXT) or (is_folder and name not in ("mds", "tfrecords", "parquet")):
+    # A table or a record that lies among pictures or sounds is about them.
+    files = islice(storage.walk(url), _LOOKED_AT) if is_folder and name not in (None, "files") else ()
+    if any(basename(file).lower().rpartition(".")[2] in MEDIA for file in files):
         return None
+    if name is None or name in ("files", *_TEXT) or (is_folder and name not in ("mds", "tfrecords", "parquet")):
+        return _loose(url, name) if is_folder and name in ("jsonl", "csv") else None
     if name == "parquet" and not is_pattern and not options and (is_folder or ending in (*LISTINGS, "")):
         try:
             table = Source(storage, url, name, None)
-            return table if table.survey(Rules()).has_files else None
+            return table if table.survey(Rules()).has_files else _loose(url, name) if is_folder else None
         except DataError:
             if is_folder:
                 raise
