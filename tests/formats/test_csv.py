@@ -233,7 +233,7 @@ def test_an_open_quote_holds_little_of_the_file(opened):
         ('{"a": 1, "b": 2}\n', "sl.jsonl"),
         (b"PK\x03\x04\x14\0", "workbook"),
         ("<!DOCTYPE html>\n", "HTML page"),
-        (gzip.compress(b"a,b\nx,y\n")[:-9], "a.csv"),
+        (gzip.compress(b"a,b\nx,y\n", mtime=0)[:-9], "a.csv"),
     ],
 )
 def test_files_that_are_refused(opened, data, message):

@@ -114,7 +114,7 @@ def test_numbers_in_doubt_stay_text(load):
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04\x14\0", "workbook"),
         (b"PAR1\x15\0\0\0", "damaged or cut short"),
-        (gzip.compress(b"PAR1\x15"), "compressed as a whole"),
+        (gzip.compress(b"PAR1\x15", mtime=0), "compressed as a whole"),
         (gzip.compress(LINES.encode())[:-20], "gzip data"),
         ("", "no rows"),
     ],
