@@ -19,7 +19,7 @@ from shardline.sources.hashing import Numbers, digest
 from shardline.sources.storage import Storage, Urls
 
 BLOCK_BYTES = 2_000_000
-_HELD_OUT = {"test", "val", "valid", "validation", "dev"}
+_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
 class Format:
@@ -50,8 +50,10 @@ def warn_of_splits(urls: Urls, catalog: Catalog) -> None:
     )
     common = len(os.path.commonprefix(list(names)).rpartition("/")[0])  # noqa: RUF071
     words = {name: set(re.findall("[a-z]+", name[common:].lower())) for name in dict.fromkeys(names)}
-    training = next((name for name, own in words.items() if "train" in own and not own & _HELD_OUT), None)
-    if training and (held := next((name for name, own in words.items() if own & _HELD_OUT), None)):
+    training = next((name for name, own in words.items() if "train" in own), None)
+    if training and (
+        held := next((name for name, own in words.items() if own & _HELD_OUT and "train" not in own), None)
+    ):
         message = f"{training} and {held} are read together, but look like two splits. Name the files of one."
         warnings.warn(message, ShardlineWarning, stacklevel=2)
 

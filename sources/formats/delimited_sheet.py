@@ -100,17 +100,33 @@ class Sheet:
                     self.charset = self.charset._replace(encoding="cp1252")
         return lines
 
+    def _fits(self, texts: list[str], separator: str, line: int) -> bool:
+        """Whether a row is well quoted under this separator, and has a cell for each name that was given."""
+        row, given = (
+            next(rows_of.split_rows(texts, Dialect(separator, True, self._options.quoted), line)),
+            self._options.header,
+        )
+        is_quoted_well = not row.fault and not (self._options.quoted and any(cell.count('"') % 2 for cell in row.cells))
+        return is_quoted_well and (not isinstance(given, Sequence) or len(row.cells) == len(given))
+
     def _read_heading(self, texts: list[str], faults: dict[int, str], is_all: bool) -> int:
         """Set the dialect and the names, and give the number of lines above the rows."""
         name, options, given = self._file.name, self._options, self._options.header
         line = None if given is None else 0 if isinstance(given, Sequence) else given - 1
         heading = rows_of.find_heading(texts, (), options.separator, header_line=line, quoted=options.quoted)
         if heading and heading.rivals:
-            # Tabs are seldom text, and commas often are.
             found = [heading.dialect.separator, *heading.rivals]
-            if "\t" not in found:
-                raise UsageError(f"{name} could be separated by {found[0]!r} or by {found[1]!r}. Pass separator=.")
-            heading = rows_of.find_heading(texts, (), "\t", header_line=line, quoted=options.quoted)
+            fitting = [each for each in found if self._fits(texts, each, heading.header.first)] or found[:1]
+            if len(fitting) > 1 and "\t" not in fitting:  # Tabs are seldom text, and commas often are.
+                raise UsageError(f"{name} could be separated by {fitting[0]!r} or by {fitting[1]!r}. Pass separator=.")
+            separator = "\t" if "\t" in fitting else fitting[0]
+            heading = rows_of.find_heading(texts, (), separator, header_line=line, quoted=options.quoted)
+        above = trimmed(heading.titles[-1].cells) if heading and heading.titles else []
+        if heading and len(above) == len(trimmed(heading.header.cells)) == 2:
+            raise UsageError(
+                f"{name}, line {heading.titles[-1].first + 1} is a title, or a header whose first column has no name. "
+                "Pass the header's line as header=."
+            )
         self._dialect = heading.dialect if heading else Dialect(options.separator or ",", False, options.quoted)
         self._header: list[str] | None = None
         if isinstance(given, Sequence):

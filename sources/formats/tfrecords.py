@@ -93,7 +93,7 @@ class TfRecords(Format):
         return with_index(_TfRecords(storage, files, self), self.index, known)
 
 
-def _check_numbers(urls: list[str]) -> None:
+def _check_numbers(urls: list[str], wants_all: bool) -> None:
     """Shards that are named `train-00000-of-00003` say how many there should be."""
     sets: dict[str, list[tuple[int, int]]] = {}
     for url in dict.fromkeys(urls):
@@ -106,7 +106,7 @@ def _check_numbers(urls: list[str]) -> None:
                 f"{stem}-* has shards of several runs, or some twice, so records would repeat. Name one set, as in "
                 f"{stem}-*-of-{totals[-1]:05d}, or delete the others."
             )
-        if 1 < len(shards) < totals[0]:
+        if wants_all and len(shards) < totals[0]:
             message = f"Only {len(shards):,} of the {totals[0]:,} shards {stem}-* are read. Are the others missing?"
             warnings.warn(message, ShardlineWarning, stacklevel=2)
 
@@ -125,7 +125,9 @@ def _find(storage: Storage, urls: Urls) -> list[str]:
         if not files:
             raise named.missing
         found += sorted(files, key=natural) if numbered else files
-    _check_numbers(found)
+    # A list, braces or one file's name may be meant to take only some.
+    wants_all = isinstance(urls, str | os.PathLike) and not {*"{["} & {*os.fspath(urls)} and found != [os.fspath(urls)]
+    _check_numbers(found, wants_all)
     return found
 
 

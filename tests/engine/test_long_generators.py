@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from itertools import count, islice
 
+import numpy as np
 import pytest
 import torch
 from shardsets import seeds, stop_after
@@ -89,6 +90,14 @@ def test_a_generator_leaves_the_loop_its_gradients_and_may_reuse_a_dict():
 
     given = [(row["n"], torch.is_grad_enabled()) for row in sl.dataset([0]).flat_map(rows)]
     assert given == [(n, True) for n in range(6000)]
+
+
+def test_a_generator_keeps_its_error_state_to_itself():
+    def endless(_):
+        with np.errstate(divide="raise"):
+            yield from count()
+
+    assert {np.geterr()["divide"] for _ in islice(sl.dataset([0]).flat_map(endless), 3000)} == {"warn"}
 
 
 def failing(size):

@@ -73,8 +73,10 @@ def test_a_separator_or_a_decimal_mark_in_doubt_is_not_guessed(tmp_path):
         rows("1,5;2\n", header=["x", "y"])
     with pytest.raises(sl.DataError, match="pass decimal="):
         rows("x\ty\n1.234\ta\n1,5\tb\n", types={"x": float})
-    with pytest.warns(sl.ShardlineWarning):
-        assert rows(",Scores\nname,kind\nAda,x\nBo,y\n")[0] == {"name": "Ada", "kind": "x"}
+    assert rows("1,Up,Comedy|Kids\n", header=["n", "title", "kinds"])[0]["kinds"] == "Comedy|Kids"
+    assert rows('1,"a; b"\n', header=["n", "text"]) == [{"n": "1", "text": "a; b"}]
+    with pytest.raises(sl.UsageError, match="is a title, or a header"):
+        rows(",Scores\nname,kind\nAda,x\nBo,y\n")
     with pytest.warns(sl.ShardlineWarning, match="header again"):
         assert len(rows("a,b\nc,d\na,b\n")) == 1
 
@@ -101,6 +103,10 @@ def test_pack_follows_the_hubs_names_of_classes(tmp_path):
     write("a.parquet", ["cat", "dog"])
     done = sl.tools.pack(tmp_path / "a.parquet", tmp_path / "out", classes=["dog", "cat"], workers=1)
     assert [sample["cls"] for sample in sl.shards(done.urls)] == [b"1"]
+    (tmp_path / "hub").mkdir()
+    write("hub/a.parquet", ["cat", "dog"])
+    (tmp_path / "hub/banner.jpg").write_bytes(jpeg(1))
+    assert sl.tools.pack(tmp_path / "hub", tmp_path / "whole", workers=1).classes == ["cat", "dog"]
     write("b.parquet", ["dog", "cat"])
     with pytest.raises(sl.DataError, match="number their classes differently"):
         sl.tools.pack(f"{tmp_path}/*.parquet", tmp_path / "other", workers=1)

@@ -37,14 +37,13 @@ def test_building_reads_nothing_and_shows_no_credentials():
         assert "secret" not in repr(source("memory://absent/a?token=secret", storage_options={"key": "secret"}))
 
 
-def test_a_shared_file_is_not_told_to_get_an_index(tmp_path):
+def test_a_shared_file_is_told_to_be_indexed_or_split(tmp_path):
     (tmp_path / "a.rec").write_bytes(b"\1a\1b")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert list(sl.records(tmp_path, prefix="<B", rank=1, world_size=2).with_epoch(1)) == [b"b"]
     (message,) = [str(warning.message) for warning in caught]
-    assert "split the files" in message
-    assert "index" not in message
+    assert "shardline index" in message and "split them" in message
 
 
 def test_byte_ranges_that_do_not_go_round_are_not_worth_a_warning(tmp_path):

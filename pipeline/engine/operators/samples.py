@@ -159,10 +159,10 @@ class Samples(Operator):
             outcome, under_way, first.task.outcome = executor.result(first.task), under_way - first.size, None
             meter.blocked += (time.perf_counter() - start) * bool(executor.size)
             fault = self._account(outcome) or first.error
-            if outcome.place and wish is None and not streams and len(outcome.items) > _MANY_HELD:
+            if outcome.place and wish is not False and len(outcome.items) > _MANY_HELD:
                 reader.runtime.warn_once(
                     f"A generator of flat_map gave over {_MANY_HELD:,} items, which were all held at once. If its "
-                    "calls share no file, pass stream=True."
+                    "calls share no file, pass stream=True, and yield outside torch.no_grad() and autocast."
                 )
             for rest in outcome.rests:  # The task ran out of room. What it left comes next.
                 calls = first.program.calls[rest.call :]

@@ -9,7 +9,8 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sized
-from contextvars import copy_context
+from contextlib import suppress
+from contextvars import Context, copy_context
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -46,21 +47,33 @@ class Place(NamedTuple):
 class Flow:
     """A long generator that is under way, with the scope that it runs in. It looks one item ahead, to know its end."""
 
-    def __init__(self, items: Iterator[Any], scope: Scope, outside: Any) -> None:
-        self._outside = outside
+    def __init__(self, items: Iterator[Any], scope: Scope, outside: Any, context: Context) -> None:
+        self._outside, self._context = outside, context
         self._items, self.scope, self.given, self._mark = items, scope, 0, np.zeros(1, np.uint64)
         self._ahead: list[Any] = []
         self._error: Exception | None = None
 
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # A generator that is dropped leaves its `with` blocks in their own context.
+            self._context.run(setattr, self, "_items", iter(()))
+
     def take(self, most: float, room: float) -> Piece:
         """The next items. An error is raised only after those that came before it."""
+        before = self._outside or _modes()
+        try:
+            return self._context.run(self._take, most, room)
+        finally:
+            if before and _modes()[0] != before[0]:  # It has left a block that it entered under other modes.
+                sys.modules["torch"].set_grad_enabled(before[0])
+
+    def _take(self, most: float, room: float) -> Piece:
         if self._error:
             raise self._error
-        piece, ahead, outside = Piece(), self._ahead, self._outside or _settings()
+        piece, ahead, outside = Piece(), self._ahead, self._outside or _modes()
         self._outside = None
         try:
             for item in chain([ahead.pop()] if ahead else [], self._items):
-                if (len(piece) >= most or room < 0) and _settings() == outside:
+                if (len(piece) >= most or room < 0) and _modes() == outside:
                     ahead.append(item)
                     break
                 piece.append(item)
@@ -103,26 +116,32 @@ class Elsewhere(NamedTuple):
 
 
 def begun(results: Iterable[Any], scope: Scope, passed: int) -> list[Any] | Flow:
-    """All the results if they are a collection or short, and otherwise their flow, after the first `passed`."""
+    """All the results if they are a collection or short, and otherwise their flow, after the first `passed`.
+
+    A generator has context variables of its own, so that its `np.errstate` does not reach the loop while it waits.
+    """
     if isinstance(results, Sized):
         return list(results)
-    items, head, room, outside = iter(results), [], _SHORT_BYTES, _settings()
+    return (context := copy_context()).run(_begun, results, scope, passed, context)
+
+
+def _begun(results: Iterable[Any], scope: Scope, passed: int, context: Context) -> list[Any] | Flow:
+    items, head, room, outside = iter(results), [], _SHORT_BYTES, _modes()
     for item in items:
         head.append(item)
         if len(head) > SHORT_ITEMS or (room := room - size_of(item)) < 0:
-            flow = Flow(chain(_emptying(head), items), scope, outside)
+            flow = Flow(chain(_emptying(head), items), scope, outside, context)
             flow.pass_over(passed)
             return flow
     return head
 
 
-def _settings() -> tuple[Any, ...]:
-    """What a generator's `with` block, such as `torch.no_grad()`, would impose on the loop if it waited inside that."""
-    torch, variables = sys.modules.get("torch"), {id(name): id(value) for name, value in copy_context().items()}
-    if torch is None:
-        return (variables,)
+def _modes() -> tuple[bool, ...]:
+    """Torch's modes, gradients first. A generator that waited inside `torch.no_grad()` would impose it on the loop."""
+    if (torch := sys.modules.get("torch")) is None:
+        return ()
     casts = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return variables, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *casts
 
 
 def _emptying(items: list[Any]) -> Iterator[Any]:

@@ -156,10 +156,11 @@ def _as_data(storage: Storage, url: str, rules: Rules, format: str | None, optio
         return None
     if is_pattern and name in _TEXT:
         raise UsageError(f"A listing is one file. To pack the rows of {redact(url)} as they are, pass --format {name}.")
-    # A table or a record that lies among pictures or sounds is about them.
-    files = islice(storage.walk(url), _LOOKED_AT) if is_folder and name not in (None, "files") else ()
-    if any(basename(file).lower().rpartition(".")[2] in MEDIA for file in files):
-        return None
+    # A table or a record that lies among pictures or sounds is about them, but a dataset may have a logo.
+    files = islice(storage.walk(url), _LOOKED_AT) if is_folder and name not in (None, "files", *_TEXT) else ()
+    media = [file for file in files if basename(file).lower().rpartition(".")[2] in MEDIA]
+    if len(media) > 2 or len({file.rpartition("/")[0] for file in media}) > 1:
+        return None if name == "tokens" else _loose(url, name)
     if name is None or name in ("files", *_TEXT) or (is_folder and name not in ("mds", "tfrecords", "parquet")):
         return _loose(url, name) if is_folder and name in ("jsonl", "csv") else None
     if name == "parquet" and not is_pattern and not options and (is_folder or ending in (*LISTINGS, "")):
