@@ -77,7 +77,8 @@ def _task(storage: Storage, kind: Format, out: _Out, overwrite: bool, url: str) 
                     bad, first_bad = bad + len(errors), first_bad or errors[0]
     except DataError as error:
         return url, error, ""
-    builder.end(stop)
+    # The last sample reaches to the file's end, so that a row which turns up among the blank lines there is noticed.
+    builder.end(max(stop, file.size or 0) if file.plain else stop)
     entry = fresh._replace(samples=builder.samples, tag=builder.tag, width=builder.width)
     _write(storage, place, [offset_files.header(entry), *builder.pages()])
     return url, entry, f"One has {bad:,}, which keep their places in the count. The first: {first_bad}" if bad else ""

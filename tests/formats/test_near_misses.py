@@ -110,3 +110,13 @@ def test_pack_follows_the_hubs_names_of_classes(tmp_path):
     write("b.parquet", ["dog", "cat"])
     with pytest.raises(sl.DataError, match="number their classes differently"):
         sl.tools.pack(f"{tmp_path}/*.parquet", tmp_path / "other", workers=1)
+
+
+def test_an_index_notices_a_row_in_the_place_of_its_last_blank_lines(tmp_path):
+    rows = "".join(f'{{"n": {n}}}\n' for n in range(2000))
+    (tmp_path / "a.jsonl").write_text(rows + "\n" * 9)
+    sl.tools.index(tmp_path / "a.jsonl", workers=1)
+    assert len(list(sl.jsonl(tmp_path / "a.jsonl"))) == 2000
+    (tmp_path / "a.jsonl").write_text(rows + '{"n": 1}\n')
+    with pytest.raises(sl.StaleIndexError):
+        list(sl.jsonl(tmp_path / "a.jsonl"))
