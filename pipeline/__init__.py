@@ -52,6 +52,7 @@ _HOMES = {
     "random_access": "sources.shards:RandomAccess",
     "Cache": "sources.storage:Cache",
     "Transport": "sources.storage:Transport",
+    "LazyFile": "sources.storage.lazy:LazyFile",
     "Limits": "sources.limits:Limits",
     "ShardlineError": "sources.errors:ShardlineError",
     "DataError": "sources.errors:DataError",

@@ -29,6 +29,7 @@ from shardline.sources.errors import StateError as StateError
 from shardline.sources.errors import UsageError as UsageError
 from shardline.sources.errors import WorkerError as WorkerError
 from shardline.sources.limits import Limits as Limits
+from shardline.sources.storage.lazy import LazyFile as LazyFile
 from shardline.sources.shards import RandomAccess as random_access
 from shardline.sources.shards import ShardWriter as ShardWriter
 from shardline.sources.shards import build_index as build_index
@@ -56,6 +57,7 @@ __all__ = [
     "Cache",
     "DataError",
     "LimitError",
+    "LazyFile",
     "Limits",
     "NotFoundError",
     "Pipeline",

@@ -38,6 +38,20 @@ class Decoder:
         return ()
 
     @property
+    def reads_ranges(self) -> bool:
+        """Whether `decode` also takes a `LazyFile`, and reads only what it needs. Others are given all its bytes."""
+        return False
+
+    @property
+    def reads_fields(self) -> bool:
+        """Whether some of its arguments name fields of the sample, which `given` fills in."""
+        return False
+
+    def given(self, sample: Mapping[str, Any]) -> Decoder:
+        """This decoder with the values of the fields that it names, from a sample whose other fields are decoded."""
+        return self
+
+    @property
     def companions(self) -> Mapping[str, bool]:
         """The sample's other fields that `accompany` sets, each with whether it wants that field undecoded."""
         return {}
