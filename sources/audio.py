@@ -20,9 +20,11 @@ from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
+from shardline.sources.media.ffmpeg import opened
 from shardline.sources.media.lengths import ogg_pages
 from shardline.sources.media.lossless import read_plain
 from shardline.sources.media.sound import read
+from shardline.sources.storage.lazy import Encoded, read_range, size_of
 
 __all__ = ["Audio", "waveform"]
 
@@ -78,6 +80,18 @@ class Waveform(Decoder):
             read_plain(data, limits, partial(room.sound, n)) or read(data, limits) for n, data in enumerate(fields)
         )
         return [self._finished(*sound, limits) for sound in sounds]
+
+    def between(self, data: Encoded, start: float, duration: float, limits: Limits) -> Audio:
+        """The sound from `start` on the container's clock, on which a video's frames lie too. Gaps are silent."""
+        whole = read_range(data, 0, size_of(data))
+        with opened(whole, "audio") as (_, stream):
+            start -= float((stream.start_time or 0) * stream.time_base)
+        samples, rate = Waveform(self.sample_rate, self.mono, None).decode(whole, 0, limits)
+        first, count = round(start * rate), round((self.seconds or duration) * rate)
+        fitted = np.zeros((*samples.shape[:-1], count), np.float32)
+        part = samples[..., max(first, 0) : max(first + count, 0)]
+        fitted[..., max(-first, 0) :][..., : part.shape[-1]] = part
+        return Audio(fitted, rate)
 
     def _finished(self, samples: NDArray[np.float32], rate: int, limits: Limits) -> Audio:
         if self.mono:
