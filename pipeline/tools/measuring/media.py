@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shardline.sources import image, video
+from shardline.sources import image
 from shardline.sources.codecs import as_decoder
 from shardline.sources.errors import DataError
 from shardline.sources.limits import Limits
 from shardline.sources.loose.naming import IMAGE_EXTENSIONS
-from shardline.sources.media import sound
+from shardline.sources.media import sound, tracks
 from shardline.sources.media.ffmpeg import opened
 from shardline.stages.text.fields import name_in
 
@@ -82,10 +82,10 @@ def _of_sound(data: bytes) -> dict[str, Any]:
 
 def _of_video(data: bytes) -> dict[str, Any]:
     """Frames are counted as `sl.video.clip` counts them: by packets, or by decoding where packets do not tell."""
-    with video.open_track(data, Limits()) as track:
+    with tracks.open_track(data, Limits()) as track:
         stream = track.stream
-        shown = video.timeline(stream, track.packets)
-        stamps = [picture.frame.pts for picture in video.decode_track(track)] if shown is None else shown.tolist()
+        shown = tracks.timeline(stream, track.packets)
+        stamps = [picture.frame.pts for picture in tracks.decode_track(track)] if shown is None else shown.tolist()
         if not stamps:
             raise DataError("The video has no frames.")
         if len(stamps) == 1 or None in stamps:
