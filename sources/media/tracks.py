@@ -141,43 +141,20 @@ class _Swept(Video):
 
 
 @contextmanager
-def _open(data: bytes, limits: Limits) -> Iterator[tuple[Any, list[Any]]]:
+def open_track(data: bytes, limits: Limits) -> Iterator[_Track]:
     """The first video stream and its packets. Listing them costs little, and gives exact frame times."""
-    av = require("av", "video")
-    if _declared_size(data) > len(data):
-        raise DataError(f"The video is cut short: it has {len(data):,} of {_declared_size(data):,} bytes.")
-    try:
-        with av.open(io.BytesIO(data), container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
-            streams = file.streams.video
-            if not streams or streams[0].codec_context is None:
-                raise DataError("The file has no video stream that FFmpeg can decode.")
-            stream = streams[0]
-            limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
-            stream.codec_context.thread_count = 1  # The pool has a thread for each core already.
-            yield stream, [packet for packet in file.demux(stream) if packet.size]
-    except av.FFmpegError as error:
-        raise DataError(f"Not a sound video file: {error.strerror}. It starts {data[:12]!r}.") from None
+    with opened(data, "video") as (file, stream):
+        limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
+        # Without this flag, FFmpeg leaves some of the codec's own left border on, to keep rows aligned in memory.
+        stream.codec_context.flags |= require("av.codec.context", "video").Flags.unaligned
+        hidden = border(data, stream.width, stream.height)
+        aspect = stream.sample_aspect_ratio
+        overrides = aspect != stream.codec_context.sample_aspect_ratio
+        packets = [packet for packet in file.demux(stream) if packet.size]
+        yield _Track(stream, packets, hidden, aspect or Fraction(1), overrides)
 
 
-def _declared_size(data: bytes) -> int:
-    """The size that the container claims, or 0. FFmpeg would take a cut file for a shorter video."""
-    if data.startswith(b"RIFF"):
-        size = int.from_bytes(data[4:8], "little")
-        return 0 if size == 0xFFFFFFFF else size + 8
-    if data.startswith(b"\x1a\x45\xdf\xa3") and (at := data.find(b"\x18\x53\x80\x67\x01", 0, 100)) > 0:
-        size = int.from_bytes(data[at + 5 : at + 12], "big")
-        return 0 if size == (1 << 56) - 1 else at + 12 + size
-    end = 0
-    while data[4:8] == b"ftyp" and data[end + 4 : end + 8].isalpha():
-        size = int.from_bytes(data[end : end + 4], "big")
-        size = int.from_bytes(data[end + 8 : end + 16], "big") if size == 1 else size
-        if size < 8:
-            break
-        end += size
-    return end
-
-
-def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
+def timeline(stream: Any, packets: list[Any]) -> Numbers | None:
     """The frames' timestamps in the order of showing, if the packets tell them."""
     codec = stream.codec_context
     # VP8 has packets that show nothing, and AVI stamps frames in the order of decoding.
@@ -189,10 +166,16 @@ def _timeline(stream: Any, packets: list[Any]) -> Numbers | None:
     return shown if len(shown) and shown[0] >= packets[0].pts and np.diff(shown).all() else None
 
 
-def _decode(stream: Any, packets: list[Any]) -> Iterator[Any]:
-    stream.codec_context.flush_buffers()
-    for packet in packets:
-        yield from stream.decode(packet)
-    for frame in stream.codec_context.decode(None):
-        frame.time_base = stream.time_base
-        yield frame
+def decode_track(track: _Track, first: int = 0) -> Iterator[Picture]:
+    """The pictures from packet number `first` on."""
+    stream, codec = track.stream, track.stream.codec_context
+    codec.flush_buffers()
+    # The shape of a pixel may change midway. The codec tells it for the last packet, whose frame comes out later.
+    aspects = {}
+    for packet in [*track.packets[first:], None]:
+        decoded = codec.decode(packet)
+        if packet is not None and not track.overrides:
+            aspects[packet.pts] = codec.sample_aspect_ratio
+        for frame in decoded:
+            frame.time_base = stream.time_base
+            yield Picture(frame, aspects.get(frame.pts) or track.aspect, track.border)
