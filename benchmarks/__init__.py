@@ -3,7 +3,7 @@
 Layout
     suites/      what is measured, one module a suite
     contenders/  one module a loader, with a function for each recipe that it can run
-    data/        the photos and the shards
+    data/        the photos, the recordings and the shards
     harness/     processes, environments, timing, output checks, tables
     chart.py     the headline chart, from the results file
 

@@ -21,7 +21,7 @@ def transcript(number: int) -> str:
     return f"these are the words of utterance number {number}"
 
 
-def _sound(frames: int, rng: Any) -> Any:
+def sound(frames: int, rng: Any) -> Any:
     """A buzz in syllables over noise, which FLAC compresses to a little over half, as it does speech."""
     import numpy as np
 
@@ -41,7 +41,7 @@ def write(folder: Path, shards: int, count: int, codec: str) -> None:
     with SharWriter(str(folder), fields={"recording": codec}, shard_size=count // shards) as writer:
         for number, frames in enumerate(lengths(count)):
             key, file, text = f"{number:06}", io.BytesIO(), transcript(number)
-            soundfile.write(file, _sound(frames, rng), RATE, format="WAV")
+            soundfile.write(file, sound(frames, rng), RATE, format="WAV")
             cut = Recording.from_bytes(file.getvalue(), key).to_cut()
             cut.supervisions = [SupervisionSegment(key, key, 0, cut.duration, text=text)]
             writer.write(cut)

@@ -42,6 +42,7 @@ REQUIREMENTS = {
     "megatron": ["megatron-core==0.16.1"],
     "tfrecord": ["tfrecord==1.14.6"],
     "lhotse": ["lhotse==1.33.0", "webdataset==1.0.2", "orjson"],
+    "torchcodec": ["torchcodec==1.0.0", "av", "aiohttp"],
 }
 
 
@@ -74,7 +75,7 @@ def environment(name: str | None) -> Environment:
     if not stamp.exists() or stamp.read_text().split() != wanted:
         _install(folder, wanted)
         stamp.write_text("\n".join(wanted))
-    return Environment(str(folder / "bin" / "python"), _ffmpeg(folder) if name == "spdl" else {})
+    return Environment(str(folder / "bin" / "python"), _ffmpeg(folder) if name in ("spdl", "torchcodec") else {})
 
 
 def _packages(folder: Path) -> list[str]:
@@ -95,7 +96,7 @@ def _install(folder: Path, wanted: list[str]) -> None:
 
 
 def _ffmpeg(folder: Path) -> dict[str, str]:
-    """SPDL ships without FFmpeg. PyAV's wheel has a recent one, whose libraries need their plain names."""
+    """SPDL and TorchCodec ship without FFmpeg. PyAV has a recent one, whose libraries need their plain names."""
     shipped = [path for site in _packages(folder) if (path := Path(site, "av.libs")).is_dir()]
     if not shipped:
         return {}
