@@ -15,6 +15,7 @@ from shardline.stages.mixtures import Concat, Interleave, Mix
 from shardline.stages.parallel import Parallel
 from shardline.stages.ranks import SplitByRank
 from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
+from shardline.stages.segments import Segments
 from shardline.stages.shuffle import Shuffle
 from shardline.stages.subset import Subset
 from shardline.stages.tables import Join, Weigh, Where
@@ -53,6 +54,7 @@ __all__ = [
     "ResampleShards",
     "SampleStage",
     "SampleWindows",
+    "Segments",
     "Select",
     "Shuffle",
     "ShuffleShards",

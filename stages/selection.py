@@ -1,4 +1,4 @@
-"""A catalog as a pipeline's directives leave it: joined, narrowed, weighted, and with the keys of planned groups."""
+"""A catalog as a pipeline's directives leave it: joined, divided, narrowed, weighted, and keyed for planned groups."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from shardline.sources.catalog import TABLE_CHOICE, Catalog, Drawing, Reading, Run
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.hashing import Numbers, digest
-from shardline.sources.joins import Joined, open_join
+from shardline.sources.joins import Divided, Joined, JoinedRows, open_join
 from shardline.sources.storage import Storage
 from shardline.stages.base.items import duplicate
 from shardline.stages.base.source import Directive, Narrowing
 from shardline.stages.columns import Columns, chunks_of
 from shardline.stages.planned import Keys, PlannedBy
+from shardline.stages.segments import Segmented, Segments
 from shardline.stages.subset import Subset, chosen_by_key
 from shardline.stages.tables import Join, Weigh, Where
 
@@ -27,6 +28,9 @@ CHOOSING = (Narrowing, Weigh, PlannedBy)
 """The directives that a `Selection` carries out."""
 
 _COPIES_AT_ONCE = 256
+
+_Test = Where | tuple[Join, Joined]
+"""A filter, or a join whose samples must have rows."""
 
 
 def _hash(pieces: Sequence[Any]) -> str:
@@ -46,19 +50,13 @@ class Selection(Catalog):
     def __init__(self, whole: Catalog, storage: Storage | None, directives: Sequence[Directive]) -> None:
         subsets = [each for each in directives if isinstance(each, Subset)]
         _check(whole, storage, [each for each in directives if not isinstance(each, Subset)])
-        self.names, self.block, self.nbytes, self.urls = whole.names, whole.block, whole.nbytes, whole.urls
+        self.nbytes, self.urls = whole.nbytes, whole.urls
         self.sample_bytes, self.scatters = whole.sample_bytes, whole.scatters
         self._masks = chosen_by_key(whole, subsets) if subsets else None
         self._facts = {} if self._masks is None else {"subset": _hash(self._masks)}
-        tests: list[Where | tuple[Join, Joined]] = []
-        for each in directives:
-            if isinstance(each, Join) and storage:
-                whole = joined = open_join(storage, whole, each.options())
-                tests += [(each, joined)] * (each.missing != "keep" and bool(joined.missing.any()))
-            tests += [each] if isinstance(each, Where) else []
         self._whole, self._latest = whole, (-1, np.empty(0, np.int64))
-        choice = [self._narrow(tests)] if tests else []
-        self.counts = whole.counts
+        choice = self._apply(storage, directives)
+        self.names, self.block, self.counts = self._whole.names, self._whole.block, self._whole.counts
         if self._masks is not None:
             self.counts = np.array([np.count_nonzero(np.unpackbits(mask)) for mask in self._masks], np.int64)
         self.planned: Keys | None = None
@@ -71,6 +69,32 @@ class Selection(Catalog):
                 choice.append(self.planned.digest())
         self._facts |= {TABLE_CHOICE: digest(choice)} if any(choice) else {}
 
+    def _apply(self, storage: Storage | None, directives: Sequence[Directive]) -> list[str]:
+        """Join, divide and filter, in the directives' order. Returns hashes of what that makes of the samples."""
+        choice, tests = list[str](), list[_Test]()
+        for each in directives:
+            if isinstance(each, Where):
+                tests.append(each)
+            elif isinstance(each, Join) and storage:
+                joined = open_join(storage, self._whole, each.options())
+                matched = joined.undivided if isinstance(joined, JoinedRows) else joined
+                tests += [(each, matched)] * (each.missing != "keep" and bool(matched.missing.any()))
+                if isinstance(joined, JoinedRows):
+                    choice += [*filter(None, self._narrow(tests)), self._divide(joined.base)]
+                self._whole = joined
+            elif isinstance(each, Segments):
+                choice += filter(None, self._narrow(tests))
+                segmented = Segmented(self._whole, each, self._kept)
+                choice.append(self._divide(segmented))
+                self._whole = segmented
+        return choice + self._narrow(tests)
+
+    def _divide(self, divided: Divided) -> str:
+        """Keep the segments of the samples that are kept. The others' keep their places, for comparing editions."""
+        self._masks = None if self._masks is None else list(divided.spread(self._masks))
+        self.scatters = divided.scatters
+        return divided.mark
+
     @property
     def check(self) -> str:
         """A short hash of which samples it has, and of how they are drawn and grouped. Empty if it has simply all."""
@@ -82,8 +106,13 @@ class Selection(Catalog):
             return np.ones(sum(sizes), bool)
         return np.concatenate([np.unpackbits(self._masks[p], count=size) for p, size in zip(parts, sizes)]).view(bool)
 
-    def _narrow(self, tests: Sequence[Where | tuple[Join, Joined]]) -> str:
-        """Apply each test to what those before it have kept. Returns a hash of the result, unless all passed."""
+    def _narrow(self, tests: list[_Test]) -> list[str]:
+        """Apply each test to what those before it have kept, and use them up.
+
+        If there were any, it returns a hash of the result, which is empty if all samples passed.
+        """
+        if not tests:
+            return []
         whole, masks, dropped = self._whole, list[Any](), [0] * len(tests)
         for parts in chunks_of(whole):
             kept = self._kept(parts)
@@ -103,9 +132,10 @@ class Selection(Catalog):
                 message = f"{count:,} samples have no row in {test[1].name}, and are left out."
                 warnings.warn(message, ShardlineWarning, stacklevel=2)
         if any(dropped) and not any(mask.any() for mask in masks):
-            warnings.warn(f"No sample of {self.names[0]} and the other files is kept.", ShardlineWarning, stacklevel=2)
+            warnings.warn(f"No sample of {whole.names[0]} and the other files is kept.", ShardlineWarning, stacklevel=2)
         self._masks = masks
-        return _hash(masks) if any(dropped) else ""
+        tests.clear()
+        return [_hash(masks) if any(dropped) else ""]
 
     def chunks(self) -> Iterator[Columns]:
         """The columns of its samples."""

@@ -25,6 +25,7 @@ class Join(Narrowing):
 
     table: Urls = field(repr=False)
     _: KW_ONLY
+    many: bool = False
     on: str | None = None
     columns: Sequence[str] | Mapping[str, str] | None = None
     match: str | None = None
@@ -35,6 +36,12 @@ class Join(Narrowing):
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, ("raise", "drop", "keep"))
         check_choice("duplicates", self.duplicates, ("raise", "first", "last"))
+        if not isinstance(self.many, bool):
+            raise UsageError(f"many= is True or False, not {brief(self.many)}.")
+        if self.many and self.duplicates != "raise":
+            raise UsageError(
+                f"many=True makes a sample of every row, so duplicates={self.duplicates!r} cannot choose one."
+            )
         if isinstance(self.table, Mapping) or hasattr(self.table, "columns"):
             raise UsageError(f"join reads files, not a {type(self.table).__name__}. Save it as Parquet, and pass that.")
         if not isinstance(self.stored, (str, os.PathLike, type(None))):
@@ -60,7 +67,7 @@ class Join(Narrowing):
         """What fixes the alignment of rows with samples."""
         columns = None if self.columns is None else tuple(self.names.items())
         stored = None if self.stored is None else os.fspath(self.stored)
-        return JoinOptions(self.table, self.on, columns, self.match, self.duplicates, stored)
+        return JoinOptions(self.table, self.on, columns, self.match, self.duplicates, stored, self.many)
 
     def summary(self) -> list[Any]:
         return [0, sorted(digest(name)[:4] for name in self.names), "Join"]

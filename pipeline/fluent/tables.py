@@ -14,6 +14,7 @@ from shardline.sources.errors import UsageError
 from shardline.sources.storage import Urls
 from shardline.stages.base.source import Listed
 from shardline.stages.columns import Column
+from shardline.stages.segments import Segments
 from shardline.stages.selection import Selection
 from shardline.stages.tables import Join, Weigh, Where
 
@@ -33,6 +34,7 @@ class TableMethods(Chain):
         missing: Literal["raise", "drop", "keep"] = "raise",
         duplicates: Literal["raise", "first", "last"] = "raise",
         stored: str | os.PathLike[str] | None = None,
+        many: bool = False,
     ) -> Self:
         """Add a table's columns to the samples, as fields. Rows that have no sample are passed over.
 
@@ -47,9 +49,35 @@ class TableMethods(Chain):
             duplicates: Which row counts, if a sample has several.
             stored: A file for the alignment of rows with samples. It is written if it is not there, and then saves
                 every rank that work.
+            many: Make a sample of each row, where a file has several, such as captions with their start and end. The
+                rows of "talk" become "talk#0", "talk#1" and so on, in the table's order.
         """
         options: dict[str, Any] = {"match": match, "missing": missing, "duplicates": duplicates, "stored": stored}
-        return self.compose(Join(table, on=on, columns=columns, **options))
+        return self.compose(Join(table, on=on, columns=columns, many=many, **options))
+
+    def segments(
+        self: Self,
+        seconds: float,
+        *,
+        duration: Column = "duration",
+        stride: float | None = None,
+        remainder: Literal["keep", "overlap", "drop"] = "keep",
+        short: Literal["keep", "drop"] = "keep",
+    ) -> Self:
+        """Make a sample of each segment of a file, with its "start" and "end" in seconds. The pipeline stays countable.
+
+        The segments of "talk" are "talk#0", "talk#1" and so on. Each has all the file's fields, so name the large ones
+        in the source's `lazy`, and give the decoder the two times. A warning counts the seconds that "drop" leaves out.
+
+        Args:
+            seconds: The length of a segment.
+            duration: The column of an earlier join that has each file's seconds, or a function of the columns.
+            stride: The seconds from one start to the next. By default `seconds`.
+            remainder: What follows a file's last whole segment. "keep" makes a shorter segment of it, "overlap" a whole
+                one that ends with the file, and "drop" leaves it out.
+            short: A file that is shorter than a segment. "keep" makes one short segment of it, and "drop" none.
+        """
+        return self.compose(Segments(seconds, duration=duration, stride=stride, remainder=remainder, short=short))
 
     def where(self: Self, function: Column) -> Self:
         """Keep the samples whose columns pass a test. The pipeline stays countable, and the others are not fetched.

@@ -12,14 +12,13 @@ from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.formats.column_types import MixedTypesError, common_type, converted
 from shardline.sources.formats.table_file import check_columns
-from shardline.sources.hashing import Numbers
 from shardline.sources.joins.ids import concatenated, shown
 from shardline.sources.joins.matching import Form, Match, best_match, edited, forms_for
 from shardline.sources.joins.options import JoinOptions
 from shardline.sources.joins.pairing import pair
 from shardline.sources.joins.sample_ids import SampleIds
 from shardline.sources.joins.spool import Spool
-from shardline.sources.joins.store import PRESENT
+from shardline.sources.joins.store import PRESENT, ROWS
 from shardline.sources.joins.tables import Rows, Tables, stacked
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import redact
@@ -37,6 +36,7 @@ class Aligner:
     Attributes:
         types: Each column's type, which is known only once all files have been read.
         missing: For each part, how many samples have no row.
+        lengths: For each part, how many values it has in a column of the table.
         pairs: For each of the samples' files, the table file with its rows, or -1. None if all were matched at once.
     """
 
@@ -53,6 +53,8 @@ class Aligner:
         self._found: list[dict[str, tuple[Any, str]]] = []  # for each part: its columns' types, and their origin
         self.types: dict[str, Any] = {}
         self.missing = [0] * len(samples.counts)
+        self.lengths = list(samples.counts)
+        self._strays: dict[int, Any] = {}  # with many=True, for each table file: the ids that its own shard lacks
         self.pairs: list[int] | None = None
 
     @property
@@ -84,7 +86,7 @@ class Aligner:
     def arrays(self, column: str) -> Iterator[Any]:
         """For each part, its samples' values in one of the columns."""
         pyarrow, kind = require("pyarrow", "parquet"), self.types[column]
-        for part, count in enumerate(self._samples.counts):
+        for part, count in enumerate(self.lengths):
             if column in self._found[part]:
                 yield converted(self._spool.get((column, part)), kind, column, self._found[part][column][1])
             else:
@@ -102,7 +104,8 @@ class Aligner:
                 self._exact = True
                 self._align()
                 return
-            if any(self.missing) and self._are_elsewhere([form for form in forms if form is not None]):
+            used = [form for form in forms if form is not None] or self._forms
+            if self._have_strayed(used) if self._options.many else any(self.missing) and self._are_elsewhere(used):
                 self._align_all(pairs)
         if sum(self.missing) == sum(self._samples.counts) > 0:
             raise self._no_match(max(0, next((number for number in pairs if number >= 0), 0)))
@@ -121,6 +124,8 @@ class Aligner:
         match = best_match(ids, rows.ids, self._forms)
         self._check(match, ids, np.broadcast_to(file, len(ids)), np.broadcast_to(number, len(rows.ids)))
         self._keep(self._samples.files[file], rows, match, self._table_names[number])
+        if self._options.many and number >= 0:
+            self._strays[number] = rows.ids.filter(match.of_rows < 0).drop_null().unique()
         return match.form if match.rows_each.any() else None
 
     def _are_elsewhere(self, forms: Sequence[Form]) -> bool:
@@ -138,8 +143,24 @@ class Aligner:
             count += len(rows.ids)
             if count >= max(len(ids), _SEARCHED_ROWS) or number == numbers[-1]:  # Each search hashes `ids` anew.
                 theirs, held, count = concatenated(held), [], 0
-                for form in forms or self._forms:
+                for form in forms:
                     if compute.is_in(edited(theirs, form.of_rows), value_set=edited(ids, form.of_samples)).true_count:
+                        return True
+        return False
+
+    def _have_strayed(self, forms: Sequence[Form]) -> bool:
+        """Whether any sample has rows in a file other than its own, as when a table was cut by its number of rows."""
+        compute = require("pyarrow.compute", "parquet")
+        unpaired = [number for number in range(len(self._table_names)) if number not in self._strays]
+        others = self._each(lambda number: self._tables.read(number, []).ids.drop_null().unique(), unpaired)
+        strays, held, count = concatenated([*self._strays.values(), *others]), [], 0
+        for file in range(len(self._names) if len(strays) else 0):
+            held.append(self.ids(file))
+            count += len(held[-1])
+            if count >= max(len(strays), _SEARCHED_ROWS) or file == len(self._names) - 1:
+                ours, held, count = concatenated(held), [], 0
+                for form in forms:
+                    if compute.is_in(edited(ours, form.of_samples), value_set=edited(strays, form.of_rows)).true_count:
                         return True
         return False
 
@@ -173,7 +194,16 @@ class Aligner:
         if in_several_shards:  # Samples may share a class or a speaker, but not a key.
             return self._samples.match is None or in_several_tables
         # A table without a shard may belong to a shard that is left out, and whose keys are the same.
-        return in_several_tables and len(set(pairs) - {-1}) < len(self._table_names)
+        unpaired = sorted(set(range(len(self._table_names))) - set(pairs))
+        if self._options.many and in_several_tables and unpaired:
+            if len(others := np.intersect1d(tables[match.of_rows >= 0], unpaired)):
+                raise DataError(
+                    f"{self._table_names[others[0]]} is named after no shard, but has rows with some samples' keys. "
+                    "If they belong to a shard that is left out, leave this file out too. If they belong to these "
+                    "samples, save the table as one file, or under names that are unlike the shards'."
+                )
+            return False
+        return in_several_tables and bool(unpaired)
 
     def _check(self, match: Match, ids: Any, files: Any, tables: Any) -> None:
         """Raise if a row or a sample is in doubt. `files` and `tables` tell where each sample and row is from."""
@@ -185,24 +215,29 @@ class Aligner:
                 f"known whose row {self._tables.files.name} holds. Give each shard a table with its name, or compare "
                 "a unique id with match=."
             )
-        if self._options.duplicates == "raise" and len(twice := np.flatnonzero(match.rows_each > 1)):
+        refuses = self._options.duplicates == "raise" and not self._options.many
+        if refuses and len(twice := np.flatnonzero(match.rows_each > 1)):
             rows = np.flatnonzero(match.of_rows == match.of_samples[twice[0]])[:2]
             places = [
                 f"{self._table_names[tables[row]]}, row {row - tables.searchsorted(tables[row]) + 1:,}" for row in rows
             ]
             raise DataError(
                 f"The table has several rows for {shown(ids, twice[0])}: {places[0]}, and {places[1]} (samples like "
-                f'it: {len(twice):,}). Remove the extra rows, or pass duplicates="first" or "last".'
+                f'it: {len(twice):,}). Remove the extra rows, or pass duplicates="first" or "last". To make a '
+                "sample of each row, pass many=True."
             )
 
     def _keep(self, parts: range, rows: Rows, match: Match, origin: str) -> None:
-        pyarrow, chosen = require("pyarrow", "parquet"), match.rows(self._options.duplicates == "last")
-        for part in parts:
-            own: Numbers = chosen[: self._samples.counts[part]]
-            chosen, absent = chosen[len(own) :], own < 0
-            indices = pyarrow.array(own, mask=absent)
+        pyarrow, options = require("pyarrow", "parquet"), self._options
+        counts = self._samples.counts[parts.start : parts.stop]
+        edges = np.cumsum(counts)[:-1]
+        chosen = match.all_rows(counts) if options.many else np.split(match.rows(options.duplicates == "last"), edges)
+        for part, own, each in zip(parts, chosen, np.split(match.rows_each, edges)):
+            indices, absent = pyarrow.array(own, mask=own < 0), each == 0
             arrays = {name: column.take(indices) for name, column in rows.columns.items()}
             arrays[PRESENT] = pyarrow.array(~absent)
+            if options.many:
+                arrays[ROWS], self.lengths[part] = pyarrow.array(each, pyarrow.uint32()), len(own)
             for name, array in arrays.items():
                 self._spool.put((name, part), array)
             self._found[part] = {name: (array.type, origin) for name, array in arrays.items()}

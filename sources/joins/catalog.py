@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.sources.catalog import Catalog, Reading, Run, consecutive
+from shardline.sources.catalog import Catalog, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers, digest
+from shardline.sources.joins.divided import Divided
 from shardline.sources.joins.pages import Alignment
 from shardline.sources.joins.shard_fields import FieldRequest, OtherShards
-from shardline.sources.joins.store import PRESENT
+from shardline.sources.joins.store import PRESENT, ROWS
 
 _RUN_BYTES = 1 << 20
 
@@ -44,10 +45,12 @@ class Joined(Catalog):
         self.names, self.counts, self.block, self.nbytes = base.names, base.counts, base.block, base.nbytes
         self.urls, self.sharing_remedy, self.resumable = base.urls, base.sharing_remedy, base.resumable
         self.missing: Numbers = np.array(alignment.footer["parts"]["missing"], np.int64)[parts]
-        self._firsts = np.cumsum([0, *alignment.footer["parts"]["samples"]], dtype=np.int64)
+        firsts = np.cumsum([0, *alignment.footer["parts"]["samples"]], dtype=np.int64)
+        # Where each part's values begin in a column of the alignment, and how many such a column has.
+        self._starts, self._length = firsts[parts], int(firsts[-1])
         taken, earlier = {"__key__", "__url__"} if isinstance(base.describe().get("shards"), int) else set(), base
-        while isinstance(earlier, Joined):
-            taken, earlier = taken | earlier.fields.keys(), earlier.base
+        while isinstance(earlier, (Joined, Divided)):
+            taken, earlier = taken | set(earlier.fields), earlier.base
         self._refuse_taken(taken, "The samples already have")
 
     def _refuse_taken(self, names: Any, owner: str) -> None:
@@ -91,9 +94,13 @@ class Joined(Catalog):
         return self._column(self.fields[name], parts) if name in self.fields else self.base.column(name, parts)
 
     def _column(self, column: str, parts: range) -> Any:
-        stretches = consecutive(self._parts[parts.start : parts.stop])
-        firsts, kind = self._firsts, self._alignment.directory(column).schema.field(0).type
-        pages = [page for a, b in stretches for page in self._alignment.stretch(column, firsts[a], firsts[b])]
+        starts, kind = self._starts[parts.start : parts.stop], self._alignment.directory(column).schema.field(0).type
+        stops = starts + np.diff(self.bounds[parts.start : parts.stop + 1])
+        # Parts that follow each other in the alignment too are read at once.
+        begins, ends = np.ones((2, len(starts)), bool)
+        begins[1:] = ends[:-1] = starts[1:] != stops[:-1]
+        stretches = zip(starts[begins].tolist(), stops[ends].tolist())
+        pages = [page for start, stop in stretches for page in self._alignment.stretch(column, start, stop)]
         return require("pyarrow", "parquet").chunked_array(pages, kind)
 
     def present(self, parts: range) -> NDArray[np.bool_]:
@@ -103,7 +110,7 @@ class Joined(Catalog):
         return np.array(self._column(PRESENT, parts).to_numpy(), bool)
 
     def _samples(self, part: int, rows: Numbers) -> Numbers:
-        samples: Numbers = np.asarray(rows, np.int64) + self._firsts[self._parts[part]]
+        samples: Numbers = np.asarray(rows, np.int64) + self._starts[part]
         return samples
 
     def expect(self, part: int, rows: Numbers) -> None:
@@ -133,7 +140,7 @@ class Joined(Catalog):
         """How many samples' values fill a run. Small samples may be joined to large embeddings."""
         places = [self._alignment.footer["columns"][column] for column in self.fields.values()]
         nbytes = sum(stop - start for start, stop, *_ in places)
-        return max(1, _RUN_BYTES * int(self._firsts[-1]) // max(nbytes, 1))
+        return max(1, _RUN_BYTES * self._length // max(nbytes, 1))
 
     def _with_columns(self, reading: Reading, samples: Numbers, part: int) -> Iterator[Run]:
         wanted, done, values_of = samples.tolist(), 0, self._alignment.values
@@ -175,6 +182,34 @@ class Joined(Catalog):
                     if name in sample:
                         self._refuse_taken([name], f"The sample {run.keys[at]!r} of {self.names[part]} already has")
                     sample[name] = value
+
+
+class JoinedRows(Joined):
+    """A sample for each row that a sample of `whole` has. One without rows is there once, with None.
+
+    Attributes:
+        undivided: The samples of `whole`, with no further field. It tells which of them have rows.
+    """
+
+    base: Divided
+
+    def __init__(
+        self,
+        whole: Catalog,
+        name: str,
+        fields: dict[str, str],
+        alignment: Alignment,
+        parts: Numbers,
+        shards: OtherShards | None = None,
+    ) -> None:
+        self.undivided = Joined(whole, name, {}, alignment, parts)
+        counts = (self.undivided._column(ROWS, range(part, part + 1)).to_numpy() for part in range(len(parts)))
+        divided = Divided(whole, (np.maximum(each, 1) for each in counts))
+        own = parts[[each.part for each in divided.stretches]]
+        super().__init__(divided, name, fields, alignment, own, shards)
+        firsts = np.cumsum([0, *alignment.footer["parts"]["rows"]], dtype=np.int64)
+        self._starts, self._length = firsts[own] + [each.earlier for each in divided.stretches], int(firsts[-1])
+        self.missing = np.zeros(len(own), np.int64)
 
 
 def _piece(run: Run, start: int, stop: int) -> Run:

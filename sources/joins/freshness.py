@@ -66,6 +66,8 @@ class Inputs:
 
     def _versions(self) -> list[str | None]:
         """For each file of samples, what changes when it is replaced."""
+        if self._samples.are_segments:  # Their keys change with a table too.
+            return [None] * len(self._samples.files)
         urls = self._samples.file_urls()
         return [version and f"{size} {version}" for size, version in self._each(self._storage.stat, urls, urls)]
 
@@ -94,7 +96,8 @@ class Inputs:
 
     def record_options(self) -> dict[str, Any]:
         options = self._options
-        facts = {"on": self._tables.on, "match": self._samples.match, "duplicates": options.duplicates}
+        duplicates = "all" if options.many else options.duplicates
+        facts = {"on": self._tables.on, "match": self._samples.match, "duplicates": duplicates}
         return facts | {"all": options.columns is None}
 
     def check(self, footer: dict[str, Any], name: str) -> Fit:
@@ -112,6 +115,8 @@ class Inputs:
         then, now = footer["options"], self.record_options()
         if then["on"] not in self._options.id_columns and not isinstance(self._tables, ShardTables):
             raise _Differs(f"it was made with on={then['on']!r}")
+        if (then["duplicates"] == "all") != self._options.many:
+            raise _Differs(f"it was made with many={not self._options.many}")
         for option in ("match", "duplicates"):
             if then[option] != now[option]:
                 raise _Differs(f"it was made with {option}={then[option]!r}")
@@ -138,7 +143,8 @@ class Inputs:
 
             for own, found in zip(samples.files, self._each(mark, range(len(versions)), samples.base.urls)):
                 marks += [found] * len(own)
-            if len(reread) * (samples.base.nbytes or 0) >= _SLOW_HASH_BYTES * len(versions):
+            is_slow = len(reread) * (samples.base.nbytes or 0) >= _SLOW_HASH_BYTES * len(versions)
+            if is_slow and not samples.are_segments:
                 message = f"The data was copied or touched after it was aligned, so its ids are read again. {REALIGN}"
                 warnings.warn(message, ShardlineWarning, stacklevel=2)
         for part, number in enumerate(parts):
@@ -155,7 +161,7 @@ class Inputs:
                 if (before < 0) != (now < 0) or tables.setdefault(before, now) != now:
                     raise _Differs(f"{name} is paired with another table file now")
             tables.pop(-1, None)
-            if not any(then["missing"][number] for number in parts):
+            if not self._options.many and not any(then["missing"][number] for number in parts):
                 return tables  # No other file has a say.
         if len(footer["tables"]) != len(self._urls):
             raise _Differs(f"it was made from {len(footer['tables']):,} table files, not {len(self._urls):,}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,18 @@ class Match(NamedTuple):
         chosen = np.full(len(self.of_samples) + 1, -1 if last else len(self.of_rows))
         (np.maximum if last else np.minimum).at(chosen, self.of_rows[used], used)
         return np.where(self.rows_each > 0, chosen[self.of_samples], -1)
+
+    def all_rows(self, counts: Sequence[int]) -> Iterator[Numbers]:
+        """For each run of so many samples: all the rows of one after another, and -1 for a sample without any."""
+        by_id = np.argsort(self.of_rows, kind="stable")
+        firsts = self.of_rows[by_id].searchsorted(self.of_samples)
+        for start, stop in pairwise([0, *accumulate(counts)]):
+            each = self.rows_each[start:stop]
+            widths = np.maximum(each, 1)
+            places = np.repeat(firsts[start:stop] - (np.cumsum(widths) - widths), widths) + np.arange(widths.sum())
+            rows, present = np.full(len(places), -1), np.repeat(each > 0, widths)
+            rows[present] = by_id[places[present]]
+            yield rows
 
     def repeats(self) -> Numbers:
         """The samples whose id an earlier sample has."""

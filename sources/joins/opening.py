@@ -16,7 +16,7 @@ from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.extras import require
 from shardline.sources.joins import store
 from shardline.sources.joins.aligning import Aligner
-from shardline.sources.joins.catalog import Joined
+from shardline.sources.joins.catalog import Joined, JoinedRows
 from shardline.sources.joins.freshness import Fit, Inputs
 from shardline.sources.joins.listing import list_table
 from shardline.sources.joins.options import JoinOptions
@@ -38,16 +38,13 @@ def open_join(storage: Storage, base: Catalog, options: JoinOptions) -> Joined:
     samples, files = SampleIds(storage, base, options), list_table(storage, options.table, base.urls)
     tables = (ShardTables if files.are_shards else Tables)(storage, files, options)
     if options.stored is None:
-        if (count := sum(samples.counts)) >= _MANY_SAMPLES:
-            warnings.warn(
-                f"Each process aligns {files.name} with {count:,} samples anew. Pass stored=, the name of a file, "
-                "to do it once for all ranks and runs.",
-                ShardlineWarning,
-                stacklevel=2,
-            )
+        if not options.many:
+            _advise_storing(files.name, sum(samples.counts))
         file = TemporaryFile()
         _align(file.write, samples, tables, options, None)
         alignment = Alignment(file)
+        if options.many:
+            _advise_storing(files.name, sum(alignment.footer["parts"]["rows"]))
         fit = Fit(np.arange(len(base.names)), {number: number for number in range(len(files.urls))})
     else:
         url, inputs = os.fspath(options.stored), Inputs(storage, samples, tables, options)
@@ -61,7 +58,17 @@ def open_join(storage: Storage, base: Catalog, options: JoinOptions) -> Joined:
     fields = {name: name for name in alignment.footer["columns"] if not name.startswith("\0")}
     shards = OtherShards(tables.catalog, alignment, fit.tables) if isinstance(tables, ShardTables) else None
     fields = fields if options.columns is None else dict(options.columns)
-    return Joined(base, files.name, fields, alignment, fit.parts, shards)
+    return (JoinedRows if options.many else Joined)(base, files.name, fields, alignment, fit.parts, shards)
+
+
+def _advise_storing(table: str, samples: int) -> None:
+    if samples >= _MANY_SAMPLES:
+        warnings.warn(
+            f"Each process aligns {table} with {samples:,} samples anew. Pass stored=, the name of a file, "
+            "to do it once for all ranks and runs.",
+            ShardlineWarning,
+            stacklevel=3,
+        )
 
 
 def _align(
@@ -72,6 +79,8 @@ def _align(
     with closing(Aligner(samples, tables, options)) as aligner:
         aligner.run()
         facts["parts"] = {"samples": samples.counts, "missing": aligner.missing}
+        if options.many:
+            facts["parts"]["rows"] = aligner.lengths
         if inputs:
             facts["parts"] |= inputs.record_parts(aligner.ids, aligner.pairs)
             facts["options"] = inputs.record_options()

@@ -21,6 +21,7 @@ class JoinOptions:
             read from them, such as "json.uid". None: the key, or in a Parquet source, the column named like `on`.
         duplicates: Which row a sample gets if several name it.
         stored: The URL of the alignment, which is written if it is absent.
+        many: Whether each of a sample's rows makes a sample.
     """
 
     table: Urls
@@ -29,6 +30,7 @@ class JoinOptions:
     match: str | None = None
     duplicates: Literal["raise", "first", "last"] = "raise"
     stored: str | None = None
+    many: bool = False
 
     def __post_init__(self) -> None:
         if self.duplicates not in ("raise", "first", "last"):

@@ -126,9 +126,14 @@ class Alignment:
         return pages
 
     def stretch(self, column: str, start: int, stop: int) -> list[Any]:
-        """The samples [start, stop), which are whole parts, as arrays. They pass the cache by."""
-        first, last = self.directory(column).firsts.searchsorted([start, stop]).tolist()
-        return self._fetch(column, first, last) if first < last else []
+        """The samples [start, stop) as arrays. They pass the cache by."""
+        if start == stop:
+            return []
+        firsts = self.directory(column).firsts
+        first, last = self._pages_of(column, np.array([start, stop - 1])).tolist()
+        pages = self._fetch(column, first, last + 1)
+        pages[-1] = pages[-1].slice(0, stop - firsts[last])
+        return [pages[0].slice(start - firsts[first]), *pages[1:]]
 
     def page(self, column: str, number: int) -> Any:
         local, key = self._local(), (column, number)

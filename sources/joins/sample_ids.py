@@ -15,7 +15,8 @@ from shardline.sources.catalog import Catalog
 from shardline.sources.codecs.text import parse_json
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.joins.catalog import Joined
-from shardline.sources.joins.ids import ids_of_column, ids_of_values
+from shardline.sources.joins.divided import Divided
+from shardline.sources.joins.ids import concatenated, ids_of_column, ids_of_values
 from shardline.sources.joins.options import JoinOptions
 from shardline.sources.joins.pairing import tail
 from shardline.sources.shards.catalog import ShardCatalog
@@ -29,6 +30,7 @@ class SampleIds:
     Attributes:
         match: The column or the field that holds them. None for the keys.
         files: The parts of each file: one for a shard, and its row groups for a Parquet file.
+        are_segments: Whether the samples were made by dividing others.
     """
 
     def __init__(self, storage: Storage, base: Catalog, options: JoinOptions) -> None:
@@ -45,9 +47,11 @@ class SampleIds:
         self.counts: list[int] = base.counts.tolist()
         self.match = None if options.match == "__key__" and not facts else options.match
         self.files = [range(part, part + 1) for part in range(len(base.names))]
-        if facts.get("format") == "table":
+        self.are_segments = isinstance(self._root, Divided)
+        if facts.get("format") == "table" or self.are_segments:
             runs = (list(parts) for _, parts in groupby(range(len(base.names)), base.names.__getitem__))
             self.files = [range(parts[0], parts[-1] + 1) for parts in runs]
+        if facts.get("format") == "table":
             names = base.column_names()
             self.match = self.match or next((name for name in options.id_columns if name in names), None)
             if self.match is None:
@@ -66,7 +70,8 @@ class SampleIds:
     def read(self, parts: range) -> Any:
         """The ids of one file's samples."""
         if self.match is None:
-            return ids_of_values(self.base.keys(parts[0], np.arange(self.counts[parts[0]])), "A key")
+            keys = (self.base.keys(part, np.arange(self.counts[part])) for part in parts)
+            return concatenated([ids_of_values(own, "A key") for own in keys])
         what = f"match={self.match!r} in {self.base.names[parts[0]]}"
         if self._is_column:
             return ids_of_column(self.base.column(self.match, parts), what)

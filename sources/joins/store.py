@@ -10,6 +10,9 @@ column's pages follow each other without gaps. A directory has a u64 digest of e
 u32 bytes and u32 CRC-32 for each page, and then the column's type as an Arrow IPC schema. The column "\\0present"
 tells which samples have a row. If the table is other shards, "\\0place" tells where each sample's fields lie.
 
+With many=True there is a further column, "\\0rows", with the number of each sample's rows. It and "\\0present" have a
+value for each sample, and the other columns one for each row: a sample's rows in the table's order, or one null.
+
 The footer holds no URL. Its entries are:
 
     columns    for each name: the offsets of its pages, of its directory and of its end; the number of its pages;
@@ -17,9 +20,9 @@ The footer holds no URL. Its entries are:
     parts      lists with an entry for each part: `names` (the last `depth` names of its path), `samples`, `missing`,
                `marks` (a fingerprint of its ids), `versions` (of its file, if only reading tells the ids) and
                `tables` (the number of the table file that it is paired with, or -1; the list is null if all were
-               matched at once)
+               matched at once); with many=True also `rows`, the values that it has in the other columns
     tables     for each table file: its name, size, version and the SHA-256 of its content, cut to 16 bytes
-    options    `on`, `match`, `duplicates`, and `all`: whether it has every column of the table
+    options    `on`, `match`, `duplicates` ("all" with many=True), and `all`: whether it has every column of the table
 """
 
 from __future__ import annotations
@@ -40,7 +43,7 @@ from shardline.sources.joins.digests import digest_of
 from shardline.sources.joins.spool import schema_of, serialized
 
 VERSION = 1
-PRESENT = "\0present"
+PRESENT, ROWS = "\0present", "\0rows"
 REALIGN = "Delete it, and it is made again, or pass another stored=."
 
 _MAGIC = b"SHLALIGN"
