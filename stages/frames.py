@@ -13,13 +13,17 @@ from shardline.sources.hashing import Numbers
 from shardline.stages.base.arguments import brief, check_count
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.items import Items, as_list, describe
+from shardline.stages.base.source import ShuffleShards
 from shardline.stages.base.stage import PipelineStage, SampleStage
 from shardline.stages.samples import fields_of, get_field, own_name
 
 Frames = int | Sequence[int]
 """A number of successive frames, or their offsets."""
 
-_AT_ONCE = 32
+AT_ONCE = 32
+"""How many windows are made at a time."""
+
+_MIX_BYTES = 256 << 20  # Orders rest on it.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +62,7 @@ class _Windowing(PipelineStage):
         window = dict(sample)
         for name, column in columns.items():
             wanted = np.add(self.frames[name] if isinstance(self.frames, Mapping) else self.frames, anchor)
-            rows, name = wanted.clip(0, len(column) - 1), own_name(sample, name)
+            rows, name = np.minimum(np.maximum(wanted, 0), len(column) - 1), own_name(sample, name)
             window[name] = [column[row] for row in rows.tolist()] if isinstance(column, (list, tuple)) else column[rows]
             if self.pad:
                 window[f"{name}_pad"] = rows != wanted
@@ -110,23 +114,80 @@ class EpisodeWindows(_Windowing):
     """Windows over successive samples that agree in the field `episode`. See `Pipeline.windows`."""
 
     episode: str
+    mix_bytes: int | None = field(default=None, kw_only=True)
 
     level = "lane"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("mix_bytes", 1 if self.mix_bytes is None else self.mix_bytes)
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether every frame gets a window."""
+        return bool(self.pad and self.step == 1)
+
+    def episode_in(self, sample: Any, label: Any) -> Any:
+        """A frame's value in the field `episode`."""
+        return _field(sample, self.episode, label)
+
     def episode_of(self, sample: Any, label: Any) -> str:
         """The name of a frame's episode."""
-        name = _field(sample, self.episode, label)
+        name = self.episode_in(sample, label)
         return repr(name.tolist() if hasattr(name, "tolist") else name)
 
     def windows(self, frames: Items, anchors: range) -> Iterator[Items]:
         """The windows at `anchors` of one episode, a few at a time."""
+        samples, columns = as_list(frames.values), self._columns(frames)
+        for first in range(0, len(anchors), AT_ONCE):
+            some = anchors[first : first + AT_ONCE]
+            yield frames.pick(np.array(some)).holding([self.window(samples[at], columns, at) for at in some])
+
+    def _columns(self, frames: Items) -> dict[str, Any]:
         samples = as_list(frames.values)
         episode = own_name(samples[0], self.episode)
         names = self.names([name for name in samples[0] if name != episode and not str(name).startswith("__")])
-        columns = {name: _stacked([_field(s, name, at) for s, at in zip(samples, frames.labels)]) for name in names}
-        for first in range(0, len(anchors), _AT_ONCE):
-            some = anchors[first : first + _AT_ONCE]
-            yield frames.pick(np.array(some)).holding([self.window(samples[at], columns, at) for at in some])
+        return {name: _stacked([_field(s, name, at) for s, at in zip(samples, frames.labels)]) for name in names}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MixedWindows(EpisodeWindows):
+    """What `EpisodeWindows` becomes over a source that is shuffled."""
+
+    @property
+    def budget(self) -> int:
+        """The memory for the frames whose windows are mixed."""
+        return int(self.mix_bytes or _MIX_BYTES)
+
+    def signature(self) -> str:
+        return f"{super().signature()} of {self.episode!r} in {self.budget}"
+
+    def held(self, frames: Items, anchors: Numbers) -> Items:
+        """For each of `anchors` of one episode, the arguments of `window`. They hold no value twice."""
+        samples, columns = as_list(frames.values), self._columns(frames)
+        held = [
+            ({**samples[at], **{own_name(samples[at], name): None for name in columns}}, columns, at)
+            for at in anchors.tolist()
+        ]
+        return frames.pick(anchors).holding(held)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StoredOrder(ShuffleShards):
+    """Keeps a later shuffle from implying that of the episodes, where the user has not chosen."""
+
+    enabled: bool = False
+
+    def __repr__(self) -> str:
+        return repr(ShuffleShards(False))
+
+
+def comes_again(name: str, place: str) -> DataError:
+    """The error for an episode whose frames do not lie together."""
+    return DataError(
+        f"Episode {name} comes again at {place}, after others. Keep an episode's frames together, and give each "
+        "episode its own name."
+    )
 
 
 def _field(sample: Any, name: str, label: Any) -> Any:

@@ -9,7 +9,7 @@ from shardline.fluent.chain import Chain
 from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import OnError
 from shardline.stages.base.source import ShuffleShards
-from shardline.stages.frames import EpisodeWindows, Frames, SampleWindows
+from shardline.stages.frames import EpisodeWindows, Frames, SampleWindows, StoredOrder
 
 Self = TypeVar("Self", bound="MediaMethods")
 
@@ -25,6 +25,7 @@ class MediaMethods(Chain):
         step: int = 1,
         pad: bool = True,
         on_error: OnError | None = None,
+        mix_bytes: int | None = None,
     ) -> Self:
         """Give a window of frames about each frame of a trajectory or a video, never across an episode's edge.
 
@@ -34,22 +35,27 @@ class MediaMethods(Chain):
         Args:
             frames: A number of successive frames, or offsets such as `[-2, -1, 0]`, or a dict of those by field.
                 Without a dict, every array gets a window, or with `episode`, every other field.
-            episode: Each sample is one frame, and this field names its episode. The source is then read in its
-                stored order, and an episode is held in memory: shuffle after this stage, not before.
+            episode: Each sample is one frame, and this field names its episode. The source is read in its stored
+                order, unless you ask for `.shuffle_shards()` or `shuffle=True`. Windows of about 200 episodes are
+                then mixed at once, and the pipeline stays countable. `.shuffle(n)` goes after this stage.
             step: Give a window for every `step`-th frame.
             pad: Repeat the edge frame where a window passes it, and mark the repeats in the field "<name>_pad".
                 If false, such windows are left out.
             on_error: Without `episode`, for a sample that lacks a field or whose arrays differ in length.
+            mix_bytes: About how much memory the frames of shuffled episodes may take in each lane, judged by their
+                stored size. The default is 256 MiB. It changes the order.
 
         >>> import numpy as np
         >>> windows = sl.dataset([{"x": np.array([5, 6, 7])}]).windows([-1, 0])
         >>> [(window["x"].tolist(), window["x_pad"].tolist()) for window in windows]
         [([5, 5], [True, False]), ([5, 6], [False, False]), ([6, 7], [False, False])]
         """
+        if episode is None and mix_bytes is not None:
+            raise UsageError("mix_bytes goes with episode=. Where each sample is an episode, use .shuffle(n).")
         if episode is None:
             return self.compose(SampleWindows(frames, step=step, pad=pad, on_error=on_error))
         if on_error is not None:
             raise UsageError("With episode=, windows skips nothing: leaving a frame out would shift its neighbours.")
-        # A later shuffle must not imply that of the blocks. One that was asked for stays, and is refused.
         chosen = any(isinstance(stage, ShuffleShards) for stage in getattr(self, "stages", ()))
-        return self.compose(*[ShuffleShards(False)] * (not chosen), EpisodeWindows(frames, episode, step=step, pad=pad))
+        windows = EpisodeWindows(frames, episode, step=step, pad=pad, mix_bytes=mix_bytes)
+        return self.compose(*[StoredOrder()] * (not chosen), windows)

@@ -186,6 +186,8 @@ class _Tables(Catalog):
         self.counts = np.array([-(-group.rows // self._unit) for _, group, _ in self._parts], np.int64)
         self.urls = urls
         self.nbytes = sum(file.size or 0 for file in self._files)
+        # A file's size says little of a sample's: it is compressed, and may have columns that are not read.
+        self.sample_bytes = sum(group.nbytes for _, group, _ in self._parts) // max(int(self.counts.sum()), 1)
 
     def describe(self) -> dict[str, Any]:
         rows = [group.rows for _, group, _ in self._parts]

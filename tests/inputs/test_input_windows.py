@@ -95,10 +95,9 @@ FRAMES = frames_of([2, 2])
         (lambda: sl.dataset([{"a": np.zeros(2), "b": np.zeros(3)}]).windows(2), "different numbers of frames"),
         (lambda: sl.dataset(FRAMES).windows(2, episode="run"), "'run', which item 0 lacks"),
         (lambda: sl.dataset(FRAMES * 2).windows(2, episode="episode"), "Episode 0 comes again at item 4"),
-        (lambda: sl.dataset(FRAMES, shuffle=True).windows(2, episode="episode"), "stored order"),
+        (lambda: sl.concat([sl.dataset(FRAMES, shuffle=True)]).windows(2, episode="episode"), "stored order"),
         (lambda: sl.dataset(FRAMES, weights=[1] * 4).windows(2, episode="episode"), "stored order"),
         (lambda: sl.iterable(FRAMES).shuffle(2).windows(2, episode="episode"), "stored order"),
-        (lambda: sl.dataset(FRAMES).windows(2, episode="episode").shuffle_shards(), "stored order"),
         (lambda: sl.generate(lambda: FRAMES, live=True, lanes=2).windows(2, episode="episode"), "live"),
     ],
 )

@@ -9,6 +9,7 @@ from shardline.engine.operators import batches, blocks, delivery, epochs, frames
 from shardline.engine.operators.absent import Absent
 from shardline.engine.operators.base import Operator
 from shardline.engine.operators.by_size import BySize
+from shardline.engine.operators.mixed_frames import MixedStretches
 from shardline.engine.operators.reader import Reader
 from shardline.engine.operators.remnants import after_remnants
 from shardline.engine.operators.replacing import CloseUp, Fill
@@ -41,6 +42,7 @@ OPERATORS: dict[str, Callable[..., Operator]] = {
     "cycles": epochs.Cycles,
     "epoch": epochs.FixedEpoch,
     "frames": frames.Stretches,
+    "mixed": MixedStretches,
     "episodes": frames.DealtEpisodes,
     "teacher": teacher.Tagged,
     "pair": teacher.pairs,

@@ -47,7 +47,7 @@ _ANNOUNCED_AHEAD = 96
 SORTED_BYTES = 8 << 20
 """About how much is read at once where samples are wanted in another order than that in which they lie."""
 _COPY = 1 << 48  # A sample's k-th copy has its number plus k times this, and so a seed of its own.
-_NO_EPOCH = "DataLoader workers that never heard of an epoch cannot hand on its rest. Call set_epoch."
+NO_EPOCH = "DataLoader workers that never heard of an epoch cannot hand on its rest. Call set_epoch."
 COPIES_NEED = (
     "repeat_samples needs an index of uncompressed shards (shardline index URLS) or a dataset, and no weights."
 )
@@ -218,7 +218,7 @@ class Positions(Operator):
 
     def leave(self, at: Position, left: Leftovers) -> None:
         if not isinstance(self._positions, Runs):
-            left.obstacle = _NO_EPOCH
+            left.obstacle = NO_EPOCH
             return
         if self._parts.is_revised and self.reader.carry is None:
             left.obstacle = "The data and on_error were changed at one resume. Go on until the next cycle or epoch."
@@ -231,7 +231,7 @@ class Positions(Operator):
 
     def mark_delivered(self, taken: Spans) -> None:
         if not isinstance(self._positions, Runs):
-            raise StateError(_NO_EPOCH)
+            raise StateError(NO_EPOCH)
         self.reader.history.add(history_key(self.node, self.reader), (self._order, self._positions.image(taken)))
         self.reader.history.add(history_key(self.node, self.reader, "editions"), self._parts.editions)
 

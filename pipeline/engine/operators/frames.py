@@ -15,6 +15,7 @@ from shardline.engine.operators.counted import CarriedPositions
 from shardline.engine.operators.reader import Reader
 from shardline.engine.ordering.carry import Leftovers
 from shardline.engine.ordering.dealing import ENDLESS
+from shardline.engine.ordering.editions import Edition
 from shardline.engine.ordering.epoch import lane_range
 from shardline.engine.ordering.history import History
 from shardline.engine.ordering.order import Runs
@@ -22,9 +23,10 @@ from shardline.engine.ordering.spans import Spans, span
 from shardline.engine.planning.plan import Node
 from shardline.engine.planning.promises import RESHARD
 from shardline.engine.running.chunks import Chunk, Chunks, Mark, Position
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import StateError, UsageError
 from shardline.sources.hashing import derive
 from shardline.stages.base.items import Items, as_list, describe
+from shardline.stages.frames import comes_again
 from shardline.stages.ranks import Layout
 
 
@@ -33,10 +35,10 @@ class _Episodes(Operator):
         super().__init__(node, reader)
         if reader.readers > 1 and node.promises.live_source:
             raise UsageError("Readers cannot divide a live source's episodes. Yield each episode as one sample.")
-        alone = reader.alone()._replace(
+        self._alone = reader.alone()._replace(
             lane=0, lanes=1, rotation=0, layout=Layout(), history=History(), following=None, carry=None
         )
-        self.upstream = frames(alone)
+        self.upstream = frames(self._alone)
 
     def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
         return []
@@ -52,10 +54,7 @@ class _Episodes(Operator):
             for number, (sample, label) in enumerate(zip(as_list(chunk.items.values), chunk.items.labels)):
                 if (name := self.node.stage.episode_of(sample, label)) != current:
                     if name in seen:
-                        raise DataError(
-                            f"Episode {name} comes again at {describe(label)}, after others. Keep an episode's frames "
-                            "together, and give each episode its own name."
-                        )
+                        raise comes_again(name, describe(label))
                     if seen:
                         yield start, Items.join([*pieces, chunk.items[first:number]])
                     start, pieces, first, current = partial(chunk.after, number), [], number, name
@@ -72,8 +71,9 @@ class Stretches(_Episodes):
 
     def __init__(self, node: Node, reader: Reader, frames: Input) -> None:
         super().__init__(node, reader, frames)
+        self._check_data()
         self._order = reader.history.remaining(
-            history_key(node, reader), lambda: Runs(span(0, self.upstream.count or 0))
+            history_key(node, reader), lambda: Runs(span(0, self._windows_in_all())), edition=str(self._data)
         )
         start, stop = lane_range(self._order.size, reader.layout, reader.lane, reader.lanes, reader.rotation)
         self._positions = Runs(span(start, stop)).select(span(*reader.piece(stop - start)))
@@ -81,6 +81,27 @@ class Stretches(_Episodes):
         if reader.carry:
             self._positions, self.total = self._carried.deal(lambda spans: spans)
         self.count = self._positions.size
+
+    def _windows_in_all(self) -> int:
+        return self.upstream.count or 0
+
+    def _rests_on(self, edition: Edition) -> Any:
+        """What of an edition fixes the windows' numbers. Added files move none, and are read from the next cycle on."""
+        return edition[1:]
+
+    def _check_data(self) -> None:
+        node, reader, carry = self.node, self.reader, self.reader.carry
+        sources = [inner for inner in node.walk() if inner.kind == "read"]
+        editions = [source.edition or reader.runtime.edition(source.number) for source in sources]
+        self._data = list(map(self._rests_on, editions))
+        earlier = [records[0] for records in reader.history.before(history_key(node, reader, "data"))]
+        if carry:
+            earlier.append([self._rests_on(carry.editions.get(s.name, now)) for s, now in zip(sources, editions)])
+        if any(data != self._data for data in earlier):
+            raise StateError(
+                f"The data before {node.stage!r} has changed in this epoch, so it is not known which windows were "
+                f"delivered. Change it between epochs, or start the epoch afresh with set_epoch({reader.epoch})."
+            )
 
     def share_at(self, at: Position) -> dict[str, Any]:
         return self._carried.share
@@ -90,6 +111,7 @@ class Stretches(_Episodes):
 
     def mark_delivered(self, taken: Spans) -> None:
         self.reader.history.add(history_key(self.node, self.reader), (self._order, self._positions.image(taken)))
+        self.reader.history.add(history_key(self.node, self.reader, "data"), self._data)
 
     def chunks(self, at: Position) -> Chunks:
         stage, dry = self.node.stage, self.reader.plan.dry

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardline.engine.ordering.carry import Carry
@@ -10,6 +10,7 @@ from shardline.engine.ordering.dealing import dealt_before, share
 from shardline.engine.ordering.history import History
 from shardline.engine.planning.plan import Plan
 from shardline.engine.running.runtime import Runtime
+from shardline.sources.hashing import Numbers
 from shardline.stages.ranks import Layout
 
 
@@ -27,6 +28,7 @@ class Reader(NamedTuple):
         notes: JSON that mixtures save beside a position that is not countable.
         carry: What an earlier layout left, if this cycle was begun there and is not countable.
         following: Gives the reader that will read a source next, to read ahead for it.
+        asks: If set, it gives the numbers of the samples that the source is to read, some at a time.
     """
 
     runtime: Runtime
@@ -45,6 +47,7 @@ class Reader(NamedTuple):
     notes: dict[str, Any] = {}  # noqa: RUF012
     following: Callable[[Reader], Reader] | None = None
     carry: Carry | None = None
+    asks: Callable[[], Iterator[Numbers]] | None = None
 
     def alone(self) -> Reader:
         """The reader of the whole lane, as if there were no DataLoader workers."""

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from contextlib import closing
 from functools import partial
 
+from shardline.engine.operators.asked import Asked
 from shardline.engine.operators.base import Operator, carry_key
 from shardline.engine.operators.counted import COPIES_NEED, counted_lane
 from shardline.engine.operators.parts import Parts
@@ -112,6 +113,8 @@ def _lane(parts: Parts) -> Operator:
         )
     if source.find(RepeatSamples) and catalog.counts is None:
         raise UsageError(COPIES_NEED)
+    if reader.asks:
+        return Asked(parts, reader.asks)
     if planned := source.find(PlannedBy):
         return planned_lane(parts, planned)
     if not source.find(ResampleShards):

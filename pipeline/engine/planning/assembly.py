@@ -8,8 +8,8 @@ from itertools import takewhile
 from typing import Any
 
 from shardline import stages
+from shardline.engine.planning.episodes import check_episodes, with_mixed_windows
 from shardline.engine.planning.plan import Node
-from shardline.engine.planning.promises import draws
 from shardline.sources.errors import UsageError
 from shardline.stages import Repeat, RepeatSamples, Shuffle, Slice, SplitByRank, Weigh, WithLength
 from shardline.stages.base.arguments import brief, check_count
@@ -57,7 +57,8 @@ class Assembly:
         directives = _directives(source, stages, shuffled=copied or _implies_shard_shuffle(rest))
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)
-        self.folded = (source.directed((*directives, *_planning(source, directives, rest))), *rest)
+        directed = source.directed((*directives, *_planning(source, directives, rest)))
+        self.folded = (directed, *with_mixed_windows(directed, rest))
         self.ranks = next(stage for stage in directives if isinstance(stage, SplitByRank))
         self.splits_by_worker = next(stage for stage in directives if isinstance(stage, SplitByWorker)).enabled
         check_order(rest, walk(self.folded))
@@ -86,8 +87,15 @@ def _directives(source: Source, stages: Sequence[PipelineStage], shuffled: bool)
     for stage in written:
         if not isinstance(stage, (*_ORDER, *map(type, implied))):
             raise UsageError(f"{stage!r} does not apply to {source!r}.")
-    chosen = {id(stage) if isinstance(stage, Narrowing) else type(stage): stage for stage in (*implied, *written)}
+    chosen = {_slot(stage): stage for stage in (*implied, *written)}
     return tuple(sorted(chosen.values(), key=lambda stage: [*(isinstance(stage, k) for k in _ORDER), True].index(True)))
+
+
+def _slot(directive: Directive) -> object:
+    """Of directives that agree in this, only the last holds."""
+    if isinstance(directive, Narrowing):
+        return id(directive)
+    return ShuffleShards if isinstance(directive, ShuffleShards) else type(directive)
 
 
 def hinders_planning(stage: PipelineStage) -> bool:
@@ -146,10 +154,8 @@ def check_order(rest: Sequence[PipelineStage], everything: Sequence[PipelineStag
 
 def check_plan(root: Node, everything: Sequence[PipelineStage]) -> list[str]:
     """Raise `UsageError` if the plan cannot work. Otherwise, give what each of its passes should warn of."""
-    warnings = []
+    warnings = check_episodes(root, everything)
     for node in root.walk():
-        if node.kind in ("frames", "episodes"):
-            _check_before_episodes(everything[: node.number])
         if node.kind in ("generate", "iterate") and node.stage.live:
             warnings += _check_after_live_source(node, everything[node.number + 1 :])
         on_threads = (*node.member_steps, *node.steps) if node.pool == "threads" else ()
@@ -159,20 +165,6 @@ def check_plan(root: Node, everything: Sequence[PipelineStage]) -> list[str]:
                 "it draws from sl.rng() or sl.distill.seed(). For torchvision transforms, leave the mode out."
             )
     return warnings
-
-
-def _check_before_episodes(earlier: Sequence[PipelineStage]) -> None:
-    for stage in reversed(earlier):
-        shuffled = isinstance(stage, Listed) and (stage.shuffles() or stage.find(stages.ResampleShards))
-        if shuffled or isinstance(stage, stages.Shuffle) or draws(stage):
-            raise UsageError(
-                "windows(episode=) needs the frames in their stored order. Shuffle only after it, with "
-                ".shuffle(n), and keep .shuffle_shards(False)."
-            )
-        if isinstance(stage, (stages.Repeat, stages.WithEpoch, stages.Mix, stages.Interleave)):
-            raise UsageError(f"{stage!r} could join the frames of two episodes. Put it after windows(episode=).")
-        if isinstance(stage, Source):
-            return
 
 
 def _check_after_live_source(source: Node, later: Sequence[PipelineStage]) -> list[str]:

@@ -39,6 +39,7 @@ from shardline.stages.base.stage import (
     walk,
 )
 from shardline.stages.distill.augmenting import Augmenting
+from shardline.stages.frames import MixedWindows
 from shardline.stages.inputs.gather import Gather
 from shardline.stages.inputs.generated import Generate, Iterate
 from shardline.stages.mixtures import Combination
@@ -64,6 +65,7 @@ _KINDS = {
     stages.Pair: "pair",
     Reordering: "shuffle",
     WindowStage: "window",
+    MixedWindows: "mixed",
     stages.EpisodeWindows: "episodes",
     stages.EndTogether: "together",
     stages.ToDevice: "device",
@@ -352,7 +354,7 @@ class _Planner:
             return inputs[0]
         if place.in_groups:  # A shuffle, which the source's plan takes in.
             return inputs[0]
-        if kind == "episodes" and inputs[0].promises.holes:
+        if kind in ("episodes", "mixed") and inputs[0].promises.holes:
             raise UsageError('on_error="replace" would put another frame in the place of a bad one. Let it raise.')
         if kind not in _PASSING_HOLES:
             inputs = tuple(map(self._closed_up if kind in ("window", "pack", "generator") else self.filled, inputs))
@@ -361,7 +363,7 @@ class _Planner:
             return replace(packed, promises=after_node(kind, stage, inputs[0].promises))
         if kind == "batch" and self._split and self._split.ends_with_first and not place.in_lane:
             stage = replace(stage, drop_last=True, pad=False)
-        if kind == "episodes" and inputs[0].promises.holds(POSITION) and stage.pad and stage.step == 1:
+        if kind == "episodes" and inputs[0].promises.holds(POSITION) and stage.keeps_count:
             kind = "frames"
         promises = after_node(kind, stage, *(node.promises for node in inputs))
         if (
