@@ -3,67 +3,194 @@
 from __future__ import annotations
 
 import itertools
+import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardline.sources.errors import DataError
+from shardline.sources.errors import DataError, ShardlineWarning
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers
 from shardline.sources.limits import Limits
-from shardline.sources.media.containers import Border, border
+from shardline.sources.media.containers import MATROSKA, MP4_BOXES, Border, border
 from shardline.sources.media.display import Picture
 from shardline.sources.media.ffmpeg import opened
-from shardline.sources.storage.lazy import Encoded, read_range, size_of
+from shardline.sources.media.seeking import matroska, mp4
+from shardline.sources.media.seeking.decoding import Seeker
+from shardline.sources.media.seeking.index import REMUX, FalseGuide, Index, Listing, NoIndex, Parts, Seconds
+from shardline.sources.media.seeking.parts import Explorer
+from shardline.sources.media.seeking.pieces import Pieces
+from shardline.sources.storage.lazy import Encoded, LazyFile, remembered
 
 T = TypeVar("T")
-Seconds = NDArray[np.float64]
 Spans = Sequence[tuple[float, float]]
 
-
-class FalseGuide(Exception):
-    """The frames that came out of the decoder are not those that the packets promised."""
+_HEAD_BYTES = 16 << 10  # the first read of a lazy file: as a rule, enough to tell where its index is
 
 
 class Video(ABC):
-    """The frames of a video, by their times in seconds from the first frame."""
+    """The frames of a video. Their times are seconds from the first frame, and strictly increase."""
 
-    is_listed = True
+    is_listed = True  # whether `times()` is cheap. If not, it reads much of the file: ask for spans.
 
     @property
     def last(self) -> float:
+        """The last frame's time."""
         return float(self.times()[-1])
 
     @property
     @abstractmethod
-    def origin(self) -> float: ...
+    def origin(self) -> float:
+        """The first frame's time on the container's clock, which its sound shares."""
 
     @abstractmethod
-    def times(self, spans: Spans | None = None) -> Seconds: ...
+    def times(self, spans: Spans | None = None) -> Seconds:
+        """Every frame's time. Do not write to the array.
+
+        With `spans`, a video that is not `is_listed` gives at least every frame in each span and the frame on each
+        side of it. It may give others too, with gaps between them.
+        """
 
     @abstractmethod
-    def pictures(self, times: Sequence[float]) -> Iterator[Picture]: ...
+    def pictures(self, times: Sequence[float]) -> Iterator[Picture]:
+        """One picture for each of `times`, equal to that of a whole decode.
+
+        The times must be distinct, increasing, and among those that `times` gave.
+        """
 
     @abstractmethod
-    def every_picture(self) -> Iterator[Picture]: ...
+    def every_picture(self) -> Iterator[Picture]:
+        """All the pictures, by a whole decode."""
 
 
 def with_video(data: Encoded, limits: Limits, job: Callable[[Video], T]) -> T:
-    """What `job` makes of the video. It is called again if the packets' times prove a false guide."""
-    limits.check("member_bytes", size_of(data), "A video that is read whole")
-    with open_track(read_range(data, 0, size_of(data)), limits) as track:
+    """What `job` makes of the video. It is called again if the packets' times prove a false guide.
+
+    Of a `LazyFile` only the index and the needed packets are read. One with no index that we can rely on is read
+    whole, with a warning.
+    """
+    if isinstance(data, bytes):
+        return _with_bytes(data, limits, job)
+    try:
+        return _with_index(data, limits, job)
+    except NoIndex as error:
+        reason = str(error)
+    limits.check("member_bytes", data.size, f"A video that is read whole, because {reason}")
+    result = _with_bytes(data.read(), limits, job)
+    warnings.warn(f"A lazy video is read whole, because {reason}. {REMUX}", ShardlineWarning, stacklevel=1)
+    return result
+
+
+def _with_bytes(data: bytes, limits: Limits, job: Callable[[Video], T]) -> T:
+    with open_track(data, limits) as track:
         if (shown := timeline(track.stream, track.packets)) is not None:
-            try:
+            with suppress(FalseGuide):
                 return job(_Demuxed(track, shown))
-            except FalseGuide:
-                pass
         return job(_Swept(track))
+
+
+def _with_index(data: LazyFile, limits: Limits, job: Callable[[Video], T]) -> T:
+    file = Pieces(data, limits)
+    index = remembered(data, "video index", lambda: _read_index(file))
+    # FFmpeg sets up the decoder from a file with no packets. So it reads colours, rotation and the like as it
+    # would in the file itself, and has no tables to parse and no frames to probe.
+    with opened(index.description, "video") as (_, stream):
+        _prepare(stream, limits)
+        if isinstance(index.frames, Listing):
+            return job(_Indexed(file, index, stream, index.frames))
+        return job(_Parted(file, index, stream, index.frames))
+
+
+def _read_index(file: Pieces) -> Index:
+    head = file.read(0, 8, _HEAD_BYTES - 8)
+    if head.startswith(MATROSKA):
+        return matroska.read_index(file)
+    if head[4:] in MP4_BOXES:
+        return mp4.read_index(file)
+    raise NoIndex("it is not an MP4, MOV, Matroska or WebM file")
+
+
+class _Lazy(Video):
+    """A video whose packets are fetched when they are needed."""
+
+    def __init__(self, file: Pieces, index: Index, stream: Any) -> None:
+        self._file, self._index = file, index
+        self._seeker = Seeker(file, stream.codec_context)
+        self._aspect: Fraction | None = stream.sample_aspect_ratio  # the container's word, if it has one
+
+    @abstractmethod
+    def _listing(self, spans: Spans | None) -> Listing: ...
+
+    def times(self, spans: Spans | None = None) -> Seconds:
+        return self._listing(spans).times
+
+    def pictures(self, times: Sequence[float]) -> Iterator[Picture]:
+        listing, hidden = self._listing(()), None
+        for frame, aspect in self._seeker.frames(listing, listing.numbers[np.searchsorted(listing.times, times)]):
+            if hidden is None:
+                hidden = border(self._index.description, frame.width, frame.height)
+            frame.time_base = self._index.tick
+            if self._aspect and aspect and aspect != self._aspect and self._first_aspect != self._aspect:
+                aspect = self._aspect  # The container overrules the codec, if the two differ at the start.
+            yield Picture(frame, aspect or self._aspect or Fraction(1), hidden)
+
+    @cached_property
+    def _first_aspect(self) -> Fraction | None:
+        def decode_first() -> _Aspect:
+            listing = self._listing([(0, 0)])
+            with opened(self._index.description, "video") as (_, stream):
+                return _Aspect(next(Seeker(self._file, stream.codec_context).frames(listing, listing.keys[:1])).aspect)
+
+        return remembered(self._file.data, "video aspect", decode_first).ratio
+
+    def every_picture(self) -> Iterator[Picture]:
+        with opened(self._file.data, "video") as (file, stream):
+            _prepare(stream, self._file.limits)
+            track = _track(stream, self._index.description)
+            yield from _decode(track, (packet for packet in file.demux(stream) if packet.size))
+
+
+class _Aspect(NamedTuple):
+    ratio: Fraction | None
+    nbytes: int = 100
+
+
+class _Indexed(_Lazy):
+    def __init__(self, file: Pieces, index: Index, stream: Any, listing: Listing) -> None:
+        super().__init__(file, index, stream)
+        self._whole = listing
+
+    @property
+    def origin(self) -> float:
+        return self._whole.origin * float(self._index.tick)
+
+    def _listing(self, spans: Spans | None) -> Listing:
+        return self._whole
+
+
+class _Parted(_Lazy):
+    is_listed = False
+
+    def __init__(self, file: Pieces, index: Index, stream: Any, parts: Parts) -> None:
+        super().__init__(file, index, stream)
+        self._explorer = Explorer(file, index, parts)
+
+    @cached_property
+    def last(self) -> float:
+        return self._explorer.last()
+
+    @property
+    def origin(self) -> float:
+        return self._explorer.origin * float(self._index.tick)
+
+    def _listing(self, spans: Spans | None) -> Listing:
+        return self._explorer.around([(0, math.inf)] if spans is None else spans)
 
 
 class _Track(NamedTuple):
@@ -144,14 +271,21 @@ class _Swept(Video):
 def open_track(data: bytes, limits: Limits) -> Iterator[_Track]:
     """The first video stream and its packets. Listing them costs little, and gives exact frame times."""
     with opened(data, "video") as (file, stream):
-        limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
-        # Without this flag, FFmpeg leaves some of the codec's own left border on, to keep rows aligned in memory.
-        stream.codec_context.flags |= require("av.codec.context", "video").Flags.unaligned
-        hidden = border(data, stream.width, stream.height)
-        aspect = stream.sample_aspect_ratio
-        overrides = aspect != stream.codec_context.sample_aspect_ratio
-        packets = [packet for packet in file.demux(stream) if packet.size]
-        yield _Track(stream, packets, hidden, aspect or Fraction(1), overrides)
+        _prepare(stream, limits)
+        track = _track(stream, data)
+        yield track._replace(packets=[packet for packet in file.demux(stream) if packet.size])
+
+
+def _prepare(stream: Any, limits: Limits) -> None:
+    limits.check("image_pixels", stream.width * stream.height, "A frame's pixels")
+    # Without this flag, FFmpeg leaves some of the codec's own left border on, to keep rows aligned in memory.
+    stream.codec_context.flags |= require("av.codec.context", "video").Flags.unaligned
+
+
+def _track(stream: Any, header: bytes) -> _Track:
+    aspect = stream.sample_aspect_ratio
+    overrides = aspect != stream.codec_context.sample_aspect_ratio
+    return _Track(stream, [], border(header, stream.width, stream.height), aspect or Fraction(1), overrides)
 
 
 def timeline(stream: Any, packets: list[Any]) -> Numbers | None:
@@ -168,11 +302,15 @@ def timeline(stream: Any, packets: list[Any]) -> Numbers | None:
 
 def decode_track(track: _Track, first: int = 0) -> Iterator[Picture]:
     """The pictures from packet number `first` on."""
+    return _decode(track, track.packets[first:])
+
+
+def _decode(track: _Track, packets: Iterable[Any]) -> Iterator[Picture]:
     stream, codec = track.stream, track.stream.codec_context
     codec.flush_buffers()
     # The shape of a pixel may change midway. The codec tells it for the last packet, whose frame comes out later.
     aspects = {}
-    for packet in [*track.packets[first:], None]:
+    for packet in itertools.chain(packets, [None]):
         decoded = codec.decode(packet)
         if packet is not None and not track.overrides:
             aspects[packet.pts] = codec.sample_aspect_ratio

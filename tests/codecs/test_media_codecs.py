@@ -14,6 +14,7 @@ from shardline.sources import audio, video
 from shardline.sources.codecs import decoder_for, encode
 from shardline.sources.errors import DataError, LimitError, UsageError
 from shardline.sources.limits import Limits
+from shardline.sources.media import tracks
 
 SOUNDS = ["wav", "flac", "mp3", "ogg", "opus"]
 
@@ -136,8 +137,8 @@ def test_seconds_count_from_the_first_frame(kind):
 
 @pytest.mark.parametrize("kind", [kind for kind in FILMS if kind not in ("avi", "vp8")])
 def test_a_clip_decodes_little(kind, monkeypatch):
-    decoded, decode = [], video.decode_track
-    monkeypatch.setattr(video, "decode_track", lambda *args: (decoded.append(1) or f for f in decode(*args)))
+    decoded, decode = [], tracks.decode_track
+    monkeypatch.setattr(tracks, "decode_track", lambda *args: (decoded.append(1) or f for f in decode(*args)))
     for seed in range(8):
         decoded.clear()
         video.clip(4)(film(**FILMS[kind]), seed)

@@ -1,0 +1,1 @@
+"""Read a video's own index, and fetch and decode only the packets that are needed."""
