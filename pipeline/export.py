@@ -22,6 +22,7 @@ from shardline.sources.shards.folders import RANK_MARK
 from shardline.sources.shards.manifest import names_in
 from shardline.sources.shards.writer import ShardWriter, shard_url
 from shardline.sources.storage import Storage, basename, redact, sibling
+from shardline.sources.storage.lazy import LazyFile
 from shardline.sources.storage.pending import ExistsError
 from shardline.sources.storage.urls import split_query
 from shardline.stages.samples import own_name
@@ -119,7 +120,7 @@ def _as_sample(item: Any, number: str, renumber: bool) -> dict[str, Any]:
 
 def _gives_format(name: str, value: Any) -> bool:
     """Whether a field can keep its name. In a table, `id`, `index` and `text` may hold anything."""
-    if isinstance(value, (bytes, bytearray, memoryview)):
+    if isinstance(value, (bytes, bytearray, memoryview, LazyFile)):
         return True
     decoder = decoder_for(name)
     if isinstance(decoder, Integer):

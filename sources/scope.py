@@ -14,12 +14,13 @@ from shardline.sources.limits import Limits
 
 
 class Caller(Protocol):
-    """What a decoder needs of `stages.base.randomness.Scope`."""
+    """What decoders and lazy files need of `stages.base.randomness.Scope`."""
 
     limits: Limits
     seeds_globals: bool
+    lenders: Any
 
-    def seed_for(self, decoder: Any, data: bytes) -> int:
+    def seed_for(self, decoder: Any, data: Any) -> int:
         """The seed for one more call of such a decoder on `data`."""
 
 

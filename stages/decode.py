@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from shardline.sources.codecs import as_decoder, decoder_for
 from shardline.sources.codecs.decoder import Decoder, Failed
 from shardline.sources.errors import DataError, LimitError, ShardlineWarning, UsageError, cause_of, is_fatal
 from shardline.sources.scope import current
+from shardline.sources.storage.lazy import LazyFile, is_remote, is_storage_fault, read_whole, reworded
 from shardline.stages.base.arguments import brief, check_function
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.randomness import next_field
 from shardline.stages.base.stage import PartlyDone, SampleStage
 from shardline.stages.samples import ADDED_ENDINGS, fields_of, folded
 
-Choice = Decoder | Callable[[bytes], Any] | None
+Choice = Decoder | Callable[[Any], Any] | None
 
 _SPELLINGS = {"jpeg": "jpg", "jpg": "jpeg", "tif": "tiff", "tiff": "tif"}
 
@@ -77,39 +79,48 @@ class Decode(SampleStage):
         self._check_draws_are_shared(samples, chosen)
         errors: dict[int, Exception] = {}
         leaders: list[tuple[Decoder, list[Any]]] = []
+        for name, decoder in self._decoders(names, chosen, samples):
+            next_field()
+            blobs = [sample.get(name) for sample in samples]
+            if set(map(type, blobs)) != {bytes}:
+                strict = name in chosen and chosen[name].lower() == name.lower()
+                # A field that nobody chose a decoder for is decoded only if it is bytes: a lazy one may last hours.
+                blobs = [_encoded(name, b, strict) if name in chosen or isinstance(b, bytes) else None for b in blobs]
+                blobs = blobs if decoder.reads_ranges else [_loaded(name, blob, work) for blob in blobs]
+            if self._companions and decoder.companions:
+                leaders.append((decoder, blobs))
+            if decoder.reads_fields:
+                errors = _decode_with_fields(name, decoder, samples, blobs, work, errors) | errors
+            else:
+                errors = _decode_field(name, decoder, samples, blobs, work) | errors
+        if leaders:
+            errors |= _accompany(leaders, samples, errors, work)
+        if errors:
+            raise errors[0] if len(samples) == 1 else PartlyDone(self, samples, errors)
+        return samples
+
+    def _decoders(self, names: list[str], chosen: dict[str, str], samples: list[Any]) -> list[tuple[str, Decoder]]:
+        """The fields that have a decoder, with it. Those whose decoders read other fields come last."""
+        found = []
         for name in names:
             if name not in chosen:
                 decoder = decoder_for(name, allow_pickle=self.allow_pickle)
                 self._warn_if_missed(name, decoder, samples, chosen)
             else:
                 decoder = None if (choice := self._chosen[chosen[name]]) is None else as_decoder(name, choice)
-            if decoder is None:
-                continue
-            next_field()
-            holders, seeds, blobs = samples, work.seeds, [sample.get(name) for sample in samples]
-            if set(map(type, blobs)) != {bytes} and name in chosen:
-                blobs = [_encoded(name, blob, strict=chosen[name].lower() == name.lower()) for blob in blobs]
-            if self._companions and decoder.companions:
-                leaders.append((decoder, blobs))
-            if set(map(type, blobs)) != {bytes}:
-                if name in chosen:
-                    for sample, files, seed in zip(samples, blobs, seeds):
-                        if isinstance(files, list):
-                            sample[name] = _decode_list(name, decoder, files, seed, work)
-                has = [number for number, blob in enumerate(blobs) if isinstance(blob, bytes)]
-                holders, blobs, seeds = [samples[n] for n in has], [blobs[n] for n in has], seeds[np.array(has, int)]
-            if holders:
-                decoded = _decode(name, decoder, blobs, seeds, work)
-                for sample, value in zip(holders, decoded):
-                    sample[name] = value
-                if Failed in set(map(type, decoded)):
-                    failed = {n: each[name].error for n, each in enumerate(samples) if type(each.get(name)) is Failed}
-                    errors = {number: _explained(name, error) for number, error in failed.items()} | errors
-        if leaders:
-            errors |= _accompany(leaders, samples, errors, work)
-        if errors:
-            raise errors[0] if len(samples) == 1 else PartlyDone(self, samples, errors)
-        return samples
+            found += [(name, decoder)] if decoder is not None else []
+        return sorted(found, key=lambda pair: pair[1].reads_fields)
+
+    def waits_on(self, values: list[Any]) -> bool:
+        samples = [value for value in values if isinstance(value, dict)] if self._chosen else []
+        if {LazyFile, list, tuple}.isdisjoint(map(type, chain.from_iterable(map(dict.values, samples)))):
+            return False
+        return any(
+            isinstance(name, str) and self._chosen.get(self._named(name, set(sample)) or "") is not None
+            for sample in samples
+            for name, value in sample.items()
+            if is_remote(value[0] if isinstance(value, (list, tuple)) and value else value)
+        )
 
     def _check_draws_are_shared(self, samples: list[Any], chosen: dict[str, str]) -> None:
         """A transform's unfused steps draw from the global generators, which a pool's threads cannot seed."""
@@ -130,8 +141,9 @@ class Decode(SampleStage):
         named = {known: choice for known, choice in self._chosen.items() if choice is not None}
         if not named or (default is not None and _medium(default) not in map(_medium, named.values())):
             return
+        kinds = bytes, LazyFile
         for sample in samples:
-            if chosen.keys().isdisjoint(sample) and (isinstance(sample.get(name), bytes) or _is_file(sample.get(name))):
+            if chosen.keys().isdisjoint(sample) and (isinstance(sample.get(name), kinds) or _is_file(sample.get(name))):
                 message = (
                     f"decode has decoders for {list(named)}, but some samples have none of those fields, and have "
                     f"{name!r}. Name that field too: with a decoder, or with None to leave it as it is."
@@ -192,11 +204,11 @@ def _is_file(value: Any) -> bool:
 
 
 def _encoded(name: str, value: Any, strict: bool) -> Any:
-    """The bytes in a field for which a decoder was chosen, a list of such, or None if it is to stay as it is.
+    """The bytes or the lazy file in a field for which a decoder was chosen, a list of such, or None to leave it.
 
     A decoder for an extension is not `strict`: it passes over a field that is decoded already.
     """
-    if value is None or isinstance(value, bytes):
+    if value is None or isinstance(value, (bytes, LazyFile)):
         return value
     if isinstance(value, (bytearray, memoryview)):
         return bytes(value)
@@ -208,13 +220,60 @@ def _encoded(name: str, value: Any, strict: bool) -> Any:
             return None
         raise UsageError(
             f"decode has a decoder for {name!r}, but that field holds {type(value).__name__}, not bytes. If it is "
-            "decoded already, leave it out or use map_dict. If it is a path, read the file in a map first."
+            "decoded already, leave it out or use map_dict. If it is a path, make an sl.LazyFile of it in a map first."
         )
     if value["bytes"] is None and value.get("path") is not None:
         raise DataError(
             f"its field {name!r} has no bytes, only the path {brief(value['path'])}. Read that file in a map first"
         )
     return _encoded(name, value["bytes"], strict)
+
+
+def _loaded(name: str, files: Any, work: Work) -> Any:
+    """What `_encoded` gave, with the bytes of each lazy file."""
+    if isinstance(files, list):
+        return [_loaded(name, each, work) for each in files]
+    try:
+        return read_whole(files, work.limits)
+    except DataError as error:
+        raise _explained(name, error) from error
+
+
+def _decode_field(
+    name: str, decoder: Decoder, samples: list[Any], blobs: list[Any], work: Work
+) -> dict[int, Exception]:
+    """Put the value of each blob that is not None in its sample. Return the errors, by the sample's number."""
+    holders, seeds = samples, work.seeds
+    if set(map(type, blobs)) != {bytes}:
+        for sample, files, seed in zip(samples, blobs, seeds):
+            if isinstance(files, list):
+                sample[name] = _decode_list(name, decoder, files, seed, work)
+        has = [number for number, blob in enumerate(blobs) if isinstance(blob, (bytes, LazyFile))]
+        holders, blobs, seeds = [samples[n] for n in has], [blobs[n] for n in has], seeds[np.array(has, int)]
+    decoded = _decode(name, decoder, blobs, seeds, work) if holders else []
+    for sample, value in zip(holders, decoded):
+        sample[name] = value
+    if Failed not in set(map(type, decoded)):
+        return {}
+    return {n: _explained(name, each[name].error) for n, each in enumerate(samples) if type(each.get(name)) is Failed}
+
+
+def _decode_with_fields(
+    name: str, decoder: Decoder, samples: list[Any], blobs: list[Any], work: Work, failed: Container[int]
+) -> dict[int, Exception]:
+    """`_decode_field`, with the decoder that each sample's own fields make."""
+    errors = dict[int, Exception]()
+    for number, (sample, blob) in enumerate(zip(samples, blobs)):
+        if blob is None or number in failed:
+            continue
+        try:
+            own = decoder.given(sample)
+        except DataError as error:
+            errors[number] = _explained(name, error)
+            continue
+        if found := _decode_field(name, own, [sample], [blob], work.part(number, number + 1)):
+            errors[number] = found[0]
+    return errors
 
 
 def _decode_list(name: str, decoder: Decoder, files: Any, seed: Any, work: Work) -> Any:
@@ -239,6 +298,8 @@ def _decode(name: str, decoder: Decoder, blobs: list[Any], seeds: Any, work: Wor
 
 
 def _explained(name: str, error: Exception) -> DataError:
+    if is_storage_fault(error):
+        return reworded(error, f"its field {name!r} cannot be read: {error}")
     kind = LimitError if isinstance(error, LimitError) else DataError
     explained = kind(f"its field {name!r} does not decode: {cause_of(error)}")
     explained.__cause__ = error

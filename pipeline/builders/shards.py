@@ -28,6 +28,7 @@ def shards(
     counts: int | str | os.PathLike[str] | Collection[int] | Mapping[str, int] | None = None,
     block_bytes: int = 2_000_000,
     fields: Collection[str] | None = None,
+    lazy: Collection[str] | None = None,
     key: Callable[[str], tuple[str, str] | None] | None = None,
     end_marker: bool = True,
     cache: Cache | str | os.PathLike[str] | None = None,
@@ -57,6 +58,8 @@ def shards(
         counts: Samples per shard, where there is no index: one number, a list, a dict by name, or a file.
         block_bytes: The unit in which an indexed dataset is shuffled. Smaller mixes better, in more reads.
         fields: Read only these fields, and pass over the bytes of the others.
+        lazy: Give these fields, by name or last extension, as an `sl.LazyFile`, of which a decoder reads only what
+            it needs. The shards must be indexed and uncompressed.
         key: Splits a member's name into (key, field), or returns None to ignore the member.
         end_marker: False accepts shards that lack tar's end marker, and so shards cut between members.
         cache: A folder, or an `sl.Cache`, in which to keep remote bytes.
@@ -88,7 +91,7 @@ def shards(
         hang_seconds=hang_seconds,
     )
     ranks = SplitByRank(True, rank, world_size, lanes, group, nodes, elastic)
-    return Pipeline(source, *[ResampleShards()] * resample, ranks, ReadTar(fields, key, end_marker))
+    return Pipeline(source, *[ResampleShards()] * resample, ranks, ReadTar(fields, key, end_marker, lazy))
 
 
 def mock(sample: Any, length: int, *, seed: int = 0) -> Pipeline:

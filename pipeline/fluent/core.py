@@ -71,9 +71,10 @@ class CoreMethods(Chain):
         fields: Collection[str] | None = None,
         key: Callable[[str], tuple[str, str] | None] | None = None,
         end_marker: bool = True,
+        lazy: Collection[str] | None = None,
     ) -> Self:
         """Replace the settings of the tar reader (see `sl.shards`)."""
-        return self.compose(stages.ReadTar(fields, key, end_marker))
+        return self.compose(stages.ReadTar(fields, key, end_marker, lazy))
 
     def subset(
         self: Self,
@@ -148,6 +149,7 @@ class CoreMethods(Chain):
             fields: For a field's name or last extension: a decoder from `sl.image`, `sl.audio` or
                 `sl.video`, any function of the bytes, or None to leave them alone. It also applies to a list of
                 files, and to the Hub's `{bytes, path}`. A field that holds anything else but None is an error.
+                An `sl.LazyFile` is decoded only if its field is named here, and a function gets it as it is.
 
         >>> sample = next(iter(sl.shards("data/train-0000.tar").decode(jpg=sl.image.center_crop(16))))
         >>> sample["jpg"].shape, type(sample["cls"])

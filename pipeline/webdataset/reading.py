@@ -61,7 +61,7 @@ class FileStorage(Storage):
         super().__init__()
         self._file = file
 
-    def open(self, url: str, start: int = 0, stop: int | None = None) -> ByteStream:
+    def open(self, url: str, start: int = 0, stop: int | None = None, *, needs_ranges: bool = False) -> ByteStream:
         return _FileStream(self._file)
 
     def seekable(self, url: str) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import ShardlineWarning
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
 from shardline.sources.scope import current
+from shardline.sources.storage.lazy import Encoded, read_whole
 
 
 class Failed(NamedTuple):
@@ -74,13 +75,14 @@ class Decoder:
         """
         return [self.decode(data, seed, limits) for data, seed in zip(fields, seeds.tolist())]
 
-    def __call__(self, data: bytes, seed: int | None = None) -> Any:
+    def __call__(self, data: Encoded, seed: int | None = None) -> Any:
         """Decode one field yourself. In a function that a pipeline calls, the seed comes from the sample."""
         if isinstance(data, Mapping):  # The Hub's form of a file.
             data = data["bytes"]
         if (scope := current.scope) is not None:
-            return self.decode(data, scope.seed_for(self, data) if seed is None else seed, scope.limits)
-        if seed is None and self.is_random:
+            seed = scope.seed_for(self, data) if seed is None else seed
+        elif seed is None and self.is_random:
             message = "Outside a pipeline, a random decoder makes the same choice at every call. Pass seed=."
             warnings.warn(message, ShardlineWarning, stacklevel=2)
-        return self.decode(data, seed or 0, Limits())
+        limits = scope.limits if scope else Limits()
+        return self.decode(cast(bytes, data) if self.reads_ranges else read_whole(data, limits), seed or 0, limits)

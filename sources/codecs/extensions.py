@@ -14,6 +14,7 @@ from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
 from shardline.sources.limits import Limits
+from shardline.sources.storage.lazy import LazyFile
 
 
 class _Codec(NamedTuple):
@@ -64,9 +65,13 @@ _CODECS = {extension: codec for names, codec in _FAMILIES.items() for extension 
 
 @dataclass(frozen=True)
 class Function(Decoder):
-    """A user's function of a field's bytes."""
+    """A user's function of a field's bytes, or of its `LazyFile`."""
 
     function: Callable[[bytes], Any]
+
+    @property
+    def reads_ranges(self) -> bool:
+        return True
 
     def decode(self, data: bytes, seed: int, limits: Limits) -> Any:
         return self.function(data)
@@ -117,7 +122,7 @@ def as_decoder(field: str, choice: Decoder | Callable[[bytes], Any]) -> Decoder:
 def encode(field: str, value: Any) -> bytes:
     """The bytes that `decoder_for(field)` reads as `value`: the same bytes for the same value.
 
-    Bytes are taken as encoded already, as is a `str` that holds a JSON object or array in a JSON field.
+    Bytes and a `LazyFile` are taken as encoded, as is a `str` that holds a JSON object or array in a JSON field.
     A `.gz` field is compressed unless its bytes are gzip already. A field with an unknown extension takes
     bytes or a `str`. Of a view, only the view is stored. Arrays become lists in JSON and msgpack, and
     tensors in pt and safetensors.
@@ -126,7 +131,7 @@ def encode(field: str, value: Any) -> bytes:
         UsageError: If the format cannot hold the value.
     """
     extension, gzipped = _split(field)
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, bytes | bytearray | memoryview | LazyFile):
         data = bytes(value)
         return compress(data) if gzipped and not data.startswith(GZIP_MAGIC) else data
     try:

@@ -33,6 +33,13 @@ class Gzipped(Decoder):
         return plain if self.inner is None else self.inner.decode_all(plain, seeds, limits, room)
 
     @property
+    def reads_fields(self) -> bool:
+        return self.inner is not None and self.inner.reads_fields
+
+    def given(self, sample: Mapping[str, Any]) -> Decoder:
+        return self if self.inner is None else Gzipped(self.inner.given(sample))
+
+    @property
     def companions(self) -> Mapping[str, bool]:
         return {} if self.inner is None else self.inner.companions
 

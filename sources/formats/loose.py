@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from shardline.sources.errors import DataError, NotFoundError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.formats.base import Format
 from shardline.sources.hashing import Numbers, digest
+from shardline.sources.lazy_fields import LazyFields
 from shardline.sources.loose.fetching import Fetches
 from shardline.sources.loose.finding import Rules, Samples
 from shardline.sources.loose.naming import UNKNOWN, Stored, place, spellings
@@ -25,6 +26,7 @@ from shardline.sources.storage import Storage, Urls, redact, sibling
 _PROBES = 16  # files whose sizes stand for those of all
 _PLANNED_AT_ONCE, _MANY = 1024, 100_000
 _RUN_BYTES, _REMOTE_RUN = 1 << 20, 16
+_REFERENCE_BYTES = 400  # what a lazy file takes in memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class LooseFiles(Rules, Format):
         label_column: Its column for the `cls` field.
         text_column: Its column for the `txt` field.
         key_column: Its column of keys.
+        lazy: Give these fields' files, by the field's name or last extension, as an `sl.LazyFile`, of which a decoder
+            reads only what it needs. In a zip they must be stored without compression.
         options: As for `sl.lines`.
 
     >>> import pathlib
@@ -55,7 +59,13 @@ class LooseFiles(Rules, Format):
     [('cat/1', 'pets/cat/1.txt', 0), ('dog/1', 'pets/dog/1.txt', 1)]
     """
 
+    lazy: Collection[str] | None = None
+
     suffixes = (".zip",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        LazyFields.of(self.lazy)
 
     def open(self, storage: Storage, urls: Urls, known: Known | None) -> LooseCatalog:
         sources = [urls] if isinstance(urls, str | os.PathLike) else list(urls)
@@ -68,7 +78,7 @@ class LooseFiles(Rules, Format):
         samples = Samples(storage, source, self)
         if len(samples) > _MANY:
             gc.collect()  # Python's spare tuples lie all over the listing's memory, and would keep it from the system.
-        return LooseCatalog(storage, source, samples)
+        return LooseCatalog(storage, source, samples, LazyFields.of(self.lazy))
 
 
 class LooseCatalog(Catalog):
@@ -76,12 +86,17 @@ class LooseCatalog(Catalog):
 
     block, scatters = 1, True
 
-    def __init__(self, storage: Storage, source: str, samples: Samples) -> None:
-        self._storage, self._source, self._samples = storage, redact(source), samples
+    def __init__(self, storage: Storage, source: str, samples: Samples, lazy: LazyFields) -> None:
+        self._storage, self._source, self._samples, self._lazy = storage, redact(source), samples, lazy
+        if lazy:
+            some = map(samples.fields, range(0, len(samples), len(samples) // _PLANNED_AT_ONCE + 1))
+            named = {name for fields in some for name, file in fields.items() if not isinstance(file, bytes)}
+            lazy.warn_if_unmatched(named, self._source)
         self.names, self.urls, self.counts = [self._source], [source], np.array([len(samples)], np.int64)
         self.resumable = storage.seekable(source)
         rows = sorted({len(samples) * number // _PROBES for number in range(_PROBES)})
-        files = [file for row in rows for file in samples.fields(row).values() if not isinstance(file, bytes)]
+        probed = [(n, file) for row in rows for n, file in samples.fields(row).items() if not isinstance(file, bytes)]
+        files = [file for _, file in probed]
         is_listed = all(file.size != UNKNOWN for file in files)
         self._sizes = [file.size for file in files] if is_listed else list(concurrently(self._size, files))
         if files and max(self._sizes) == UNKNOWN:
@@ -89,6 +104,8 @@ class LooseCatalog(Catalog):
                 f"{self._source}: {place(files[0])} does not exist, nor do the others that were tried. Correct the "
                 "paths, or name the files' folder with root=."
             )
+        loaded = [size for size, (name, _) in zip(self._sizes, probed) if name not in lazy]
+        self._guess = max(2 * max(loaded, default=0), 256 << 10)
         self.nbytes = max(samples.nbytes, 0 if is_listed else sum(self._sizes) * len(samples) // len(rows), 1)
         remote = next((file.url for file in files if not storage.is_direct(file.url)), None)
         if remote and storage.is_direct(source):  # the engine reads ahead only where a part's name is remote
@@ -124,8 +141,7 @@ class LooseCatalog(Catalog):
         )
 
     def read(self, part: int, rows: Numbers) -> Reading:
-        guess = max(2 * max(self._sizes, default=0), 256 << 10)
-        fetches = self._fetches.setdefault(os.getpid(), Fetches(self._storage, guess))
+        fetches = self._fetches.setdefault(os.getpid(), Fetches(self._storage, self._guess, self._lazy))
         begun: list[Any] = []
 
         def begin(start: int) -> None:
@@ -156,7 +172,9 @@ class LooseCatalog(Catalog):
                 damaged = True
             else:
                 values.append({"__key__": key, "__url__": self._source, **fields})
-                nbytes += sum(map(len, fields.values()))
+                nbytes += sum(
+                    [len(value) if isinstance(value, bytes) else _REFERENCE_BYTES for value in fields.values()]
+                )
             if nbytes >= _RUN_BYTES or len(values) >= self._run_length or done == len(keys):
                 yield Run(values, keys[done - len(values) : done], nbytes, (), damaged)
                 values, nbytes, damaged = [], 0, False

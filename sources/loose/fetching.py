@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import zipfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,31 +12,39 @@ from itertools import islice
 from typing import Any
 
 from shardline.sources.catalog import LOCAL_GAP
-from shardline.sources.errors import DataError, NotFoundError, ReadError
+from shardline.sources.errors import DataError, NotFoundError, ReadError, UsageError
+from shardline.sources.lazy_fields import LazyFields
 from shardline.sources.loose import _whole
 from shardline.sources.loose.finding import Fields
 from shardline.sources.loose.naming import UNKNOWN, File, Member, Stored, place, spellings
-from shardline.sources.loose.zips import unpack
+from shardline.sources.loose.zips import content_start, unpack
 from shardline.sources.storage import ByteStream, Storage
+from shardline.sources.storage.backends.local import file_stat
+from shardline.sources.storage.lazy import Extent, LazyFile, refer
 
 _SPAN_BYTES = 1 << 20  # of neighbours in a zip, in one request
 _LOCAL_BYTES, _LOCAL_FILES = 2 << 20, 256  # read together
 _MOST_OPEN = 1024
 
-Content = bytes | DataError
+Content = bytes | LazyFile | DataError
 
 
 class _Request:
-    """One file, or some members that lie together in a zip. A `stop` of 0 stands for files that `_whole` reads."""
+    """One file, or some members that lie together in a zip. A `stop` of 0 stands for files that `_whole` reads.
 
-    def __init__(self, file: Stored, start: int, stop: int) -> None:
+    A lazy one asks for no more than a member's header.
+    """
+
+    def __init__(self, file: Stored, start: int, stop: int, is_lazy: bool = False) -> None:
         self.files, self.start, self.stop, self.size = [file], start, stop, file.size
         self.stream: ByteStream | None = None
-        self.is_waiting = True
+        self.is_waiting, self.is_lazy = True, is_lazy
 
     def absorb(self, other: _Request) -> bool:
         """Take over the next request, if the two are better made as one."""
         first, file = self.files[0], other.files[0]
+        if self.is_lazy or other.is_lazy:
+            return False
         if isinstance(first, Member) and isinstance(file, Member):
             fits = 0 <= other.start - self.stop <= LOCAL_GAP and other.stop - self.start <= _SPAN_BYTES
         else:
@@ -51,10 +60,11 @@ class Fetches:
 
     Args:
         guess: So many bytes are asked for of a file whose size is not known. Any more take a second request.
+        lazy: The fields whose files are given as references.
     """
 
-    def __init__(self, storage: Storage, guess: int = 1 << 20) -> None:
-        self._storage, self._guess = storage, guess
+    def __init__(self, storage: Storage, guess: int = 1 << 20, lazy: LazyFields | None = None) -> None:
+        self._storage, self._guess, self._lazy = storage, guess, lazy
         self._waiting: deque[_Request] = deque()
         self._lock, self._open = threading.Lock(), 0
 
@@ -62,9 +72,9 @@ class Fetches:
         """Ask for the samples' files. The result is for `loaded`, and in the end for `end`."""
         requests: deque[_Request] = deque()
         for fields in samples:
-            for file in fields.values():
+            for field, file in fields.items():
                 if not isinstance(file, bytes):
-                    request = self._request(file)
+                    request = _lazy_request(file) if self._lazy and field in self._lazy else self._request(file)
                     if not (requests and requests[-1].absorb(request)):
                         requests.append(request)
         self._waiting.extend([r for r in requests if r.stop and not self._storage.is_direct(r.files[0].url)])
@@ -85,8 +95,11 @@ class Fetches:
         with self._lock:
             while self._waiting and self._open < _MOST_OPEN and self._storage.has_room():
                 if (request := self._waiting.popleft()).is_waiting:
-                    request.stream = self._storage.open(request.files[0].url, request.start, request.stop)
+                    request.stream = self._open_stream(request)
                     self._open += 1
+
+    def _open_stream(self, request: _Request) -> ByteStream:
+        return self._storage.open(request.files[0].url, request.start, request.stop, needs_ranges=request.is_lazy)
 
     def _withdraw(self, request: _Request) -> ByteStream | None:
         """The request's stream, if it has begun. If not, it will not."""
@@ -114,12 +127,12 @@ class Fetches:
     def _contents(self, requests: deque[_Request]) -> Iterator[Content]:
         while requests:
             request = requests.popleft()
-            if not request.stop:
+            if not request.stop and not request.is_lazy:
                 yield from self._local([file for file in request.files if isinstance(file, File)])
                 continue
             contents: list[Content]
             try:
-                contents = self._fetched(request)
+                contents = [self._reference(request)] if request.is_lazy else self._fetched(request)
             except DataError as error:
                 contents = [error] * len(request.files)
             self._open_more()
@@ -163,12 +176,38 @@ class Fetches:
             raise _changed(file)
         return [data]
 
+    def _reference(self, request: _Request) -> LazyFile:
+        file, storage = request.files[0], self._storage
+        if isinstance(file, Member):
+            if file.method != zipfile.ZIP_STORED:
+                raise UsageError(
+                    f"{place(file)} cannot be lazy: it is deflated, so a byte can be reached only by reading all "
+                    "before it. Zip the files without compression (zip -0), or leave lazy= out."
+                )
+            stream = self._withdraw(request)
+            header = _drain(self._open_stream(request) if stream is None else stream, request.stop - request.start)
+            extent = Extent(file.url, file.start + content_start(file, header), file.size, file.name, file.crc)
+            return refer(storage, extent, storage.seen(file.url))
+        if file.size == UNKNOWN:
+            urls = spellings(file.url)
+            return refer(storage, Extent(next(filter(storage.exists, urls), file.url) if urls[1:] else file.url))
+        is_plain = file.url.startswith("/") and file.version.isdecimal()
+        return refer(
+            storage, Extent(file.url, 0, file.size), file_stat(file.size, int(file.version)) if is_plain else None
+        )
+
     def _unpacked(self, member: Member, span: memoryview, start: int) -> Content:
         try:
             self._storage.limits.check("member_bytes", member.size, place(member))
             return unpack(member, span[member.start - start : member.stop - start])
         except DataError as error:
             return error
+
+
+def _lazy_request(file: Stored) -> _Request:
+    if isinstance(file, Member):
+        return _Request(file, file.start, max(file.stop - file.stored, file.start + 1), True)
+    return _Request(file, 0, 0, True)
 
 
 def _drain(stream: ByteStream, most: int) -> bytes:

@@ -128,16 +128,28 @@ def _below(found: list[tuple[str, Member]], root: str, url: str) -> list[tuple[s
     return kept
 
 
+def content_start(member: Member, span: bytes | memoryview) -> int:
+    """How far behind a member's `start` its content begins. `span` has the zip's bytes from there, up to that point."""
+    mark, name_length, extra_length = _HEADER.unpack_from(span) if len(span) >= _HEADER.size else (b"", 0, 0)
+    start = int(_HEADER.size + name_length + extra_length)
+    if mark != b"PK\x03\x04" or member.start + start + member.stored > member.stop:
+        raise _damaged(member, "its header is not there")
+    if zlib.crc32(span[_HEADER.size : _HEADER.size + name_length]) != member.name_crc:
+        raise _damaged(member, "its header has another name")
+    return start
+
+
+def _damaged(member: Member, cause: object) -> DataError:
+    return DataError(f"{place(member)}, at byte {member.start:,}, is damaged ({cause}). Copy the zip again.")
+
+
 def unpack(member: Member, span: bytes | memoryview) -> bytes:
     """A member's content, from the zip's bytes between its `start` and `stop`."""
-    mark, name_length, extra_length = _HEADER.unpack_from(span) if len(span) >= _HEADER.size else (b"", 0, 0)
-    start = _HEADER.size + name_length + extra_length
+    start = content_start(member, span)
     stored = memoryview(span)[start : start + member.stored]
     try:
-        if mark != b"PK\x03\x04" or len(stored) < member.stored:
+        if len(stored) < member.stored:
             raise zlib.error("its header is not there")
-        if zlib.crc32(span[_HEADER.size : _HEADER.size + name_length]) != member.name_crc:
-            raise zlib.error("its header has another name")
         if member.method == zipfile.ZIP_STORED:
             data = bytes(stored)
         else:
@@ -145,7 +157,5 @@ def unpack(member: Member, span: bytes | memoryview) -> bytes:
         if len(data) != member.size or zlib.crc32(data) != member.crc:
             raise zlib.error("it does not match its size and CRC")
     except zlib.error as error:
-        raise DataError(
-            f"{place(member)}, at byte {member.start:,}, is damaged ({error}). Copy the zip again."
-        ) from None
+        raise _damaged(member, error) from None
     return data

@@ -22,13 +22,13 @@ from shardline.sources.errors import (
     UsageError,
 )
 from shardline.sources.hashing import Numbers, digest
-from shardline.sources.shards import counting
+from shardline.sources.shards import counting, referring
 from shardline.sources.shards.background import Hints, concurrently
 from shardline.sources.shards.foreign import Count, wrong_count
 from shardline.sources.shards.pages import PageCache
 from shardline.sources.shards.ranges import RangeRequest, fetch_pages, neighbourhoods
 from shardline.sources.shards.shard import Index, IndexedShard
-from shardline.sources.shards.sidecar import COMPRESSED
+from shardline.sources.shards.sidecar import COMPRESSED, PAGE
 from shardline.sources.storage import Storage, redact
 
 _MOST_MEASURED = 512  # Orders rest on it.
@@ -67,6 +67,20 @@ class ShardCatalog(Catalog):
             self.counts = np.array([claim.samples for claim in claims], np.int64)
         if self.counts is not None and not self.counts.any():  # no reading will ever check these
             self._check_empty(range(len(urls)))
+        if options.lazy:
+            self._check_lazy()
+
+    def _check_lazy(self) -> None:
+        for url, index in zip(self.urls, self.indexes):
+            referring.check_shard(url, index)
+
+        def fields(part: int) -> set[str]:
+            if (shard := self._indexed(part)) is None or not (rows := min(shard.entry.samples, PAGE)):
+                return set()
+            return {member.field for sample in shard.table(0, rows).members(0, rows) for member in sample}
+
+        parts = sorted({len(self.urls) * number // 4 for number in range(4)} | {len(self.urls) - 1})
+        self._options.lazy.warn_if_unmatched(set[str]().union(*concurrently(fields, parts)), self.names[0])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_local": None}

@@ -14,7 +14,7 @@ import numpy as np
 from shardline.sources.catalog import LOCAL_GAP, REMOTE_GAP, Reading, Run, consecutive
 from shardline.sources.errors import DataError, LimitError, ReadError
 from shardline.sources.hashing import Numbers
-from shardline.sources.shards import trimming
+from shardline.sources.shards import referring, trimming
 from shardline.sources.shards.pages import Table, page_numbers
 from shardline.sources.shards.shard import IndexedShard, choose
 from shardline.sources.shards.sidecar import CHECKSUMS, KEYS, MEMBERS, OFFSETS
@@ -44,7 +44,7 @@ def neighbourhoods(rows: Numbers) -> list[Numbers]:
 
 def _details(shard: IndexedShard) -> tuple[int, ...]:
     """The kinds of page, besides offsets, that reading the shard needs."""
-    if trimming.applies(shard):
+    if shard.options.lazy or trimming.applies(shard):
         return MEMBERS, KEYS
     return (MEMBERS,) if shard.entry.flags & CHECKSUMS else ()
 
@@ -63,7 +63,7 @@ class RangeRequest:
 
     def __init__(self, shard: IndexedShard, rows: Numbers) -> None:
         self._shard, self._rows = shard, rows
-        self._trims = trimming.applies(shard)
+        self._trims = trimming.applies(shard) and not shard.options.lazy
         self._lock = threading.Lock()  # never held during a request, so that close() does not wait
         self._waiting: deque[_Span] | None = None
         self._open: deque[tuple[_Span, Reading]] = deque()
@@ -92,7 +92,7 @@ class RangeRequest:
         """`tar --append` can fit members into the padding at a shard's end, which leaves its size as it was."""
         shard = self._shard
         if last.stop == shard.entry.samples and shard.entry.size > (end := last.table.offset(last.stop)) + _END_MARKER:
-            self._padding = shard.storage.open(shard.url, end, end + 512)
+            self._padding = shard.storage.open(shard.url, end, end + 512, needs_ranges=bool(shard.options.lazy))
 
     def _check_padding(self) -> None:
         if self._padding is not None:
@@ -134,7 +134,7 @@ class RangeRequest:
                     first = stretches.pop()[0]
                 stretches.append((first, end))
         for start, stop in stretches:
-            step = trimming.ROWS if self._trims else stop - start
+            step = trimming.ROWS if self._trims or self._shard.options.lazy else stop - start
             for first in range(start, stop, step):
                 yield _Span(table, first, min(stop, first + step))
 
@@ -147,6 +147,8 @@ class RangeRequest:
             self._open.append((self._waiting.popleft(), reading))
 
     def _scan(self, span: _Span) -> Reading:
+        if self._shard.options.lazy:
+            return referring.scan(self._shard, *span)
         return self._shard.scan(span.table.offset(span.start), span.table.offset(span.stop))
 
     def _sound_part(self, span: _Span, reading: Reading) -> Generator[Run, None, tuple[int, DataError | None]]:

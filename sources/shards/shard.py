@@ -14,6 +14,7 @@ from shardline.sources.hashing import Numbers
 from shardline.sources.shards.pages import PageCache, Table
 from shardline.sources.shards.sidecar import CHECKSUMS, REINDEX, Entry, Member
 from shardline.sources.storage import ByteStream, Storage, redact
+from shardline.sources.tar import walker
 
 
 class Index(NamedTuple):
@@ -54,7 +55,7 @@ class IndexedShard:
     def table(self, start: int, stop: int) -> Table:
         return Table(self.pages, self.folder, self.entry, start, stop)
 
-    def scan(self, start: int = 0, stop: int | None = None) -> Reading:
+    def scan(self, start: int = 0, stop: int | None = None, found: list[walker.Member] | None = None) -> Reading:
         """Scan a byte range, provided that the shard has the size that was indexed."""
         watched = _Watched(self.storage)
         reading = tar.scan(
@@ -64,6 +65,7 @@ class IndexedShard:
             start,
             stop,
             count=self.entry.samples,
+            found=found,
         )
         return Reading(self._sized(reading, watched), reading.close)
 
@@ -101,7 +103,7 @@ class IndexedShard:
         values, damaged = list(run.values), run.damaged
         for at, (row, sample) in enumerate(zip(rows.tolist(), run.values)):
             for field, offset, _, crc in () if isinstance(sample, DataError) else members[row - first]:
-                if field in sample and zlib.crc32(sample[field]) != crc:
+                if isinstance(sample.get(field), bytes) and zlib.crc32(sample[field]) != crc:
                     damaged = True
                     values[at] = DataError(
                         f"{redact(self.url)}, key {run.keys[at]!r}: the field {field!r} at byte {offset:,} "

@@ -14,7 +14,7 @@ from shardline.sources.shards.sidecar import INDIRECT, Member
 from shardline.sources.storage import redact
 
 ROWS = 16  # are put together at a time
-_HOLE = 64 << 10  # a member of this size is worth another request
+HOLE = 64 << 10  # a member of this size is worth another request
 
 
 def applies(shard: IndexedShard) -> bool:
@@ -23,7 +23,7 @@ def applies(shard: IndexedShard) -> bool:
     return (
         shard.options.fields is not None
         and not entry.flags & INDIRECT
-        and entry.size >= entry.samples * (_HOLE // 4)
+        and entry.size >= entry.samples * (HOLE // 4)
         and not shard.storage.is_local(shard.url)
     )
 
@@ -37,7 +37,7 @@ def scan(shard: IndexedShard, table: Table, start: int, stop: int) -> Reading:
         end = table.offset(row)
         for member in sample:
             header, end = end, member.offset + -(-member.size // 512) * 512
-            if member.field not in wanted and member.size >= _HOLE:
+            if member.field not in wanted and member.size >= HOLE:
                 ranges.append((begin, header))
                 begin = end
     if not ranges:

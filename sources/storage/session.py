@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 import warnings
@@ -15,9 +16,10 @@ from shardline.sources.storage.backends.base import Backend, Body, Failure, Stat
 from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.backends.local import Local
 from shardline.sources.storage.commits import Commits
+from shardline.sources.storage.recent import Recent
 from shardline.sources.storage.retry import Retries
 from shardline.sources.storage.settings import Transport
-from shardline.sources.storage.urls import WEB, is_command, origin, scheme
+from shardline.sources.storage.urls import WEB, is_command, origin, redact, scheme
 from shardline.sources.storage.versions import Versions
 
 T = TypeVar("T")
@@ -41,6 +43,27 @@ class Session:
         self._renewed: dict[str, float] = {}
         self._answered: set[str] = set()
         self._counting, self._renewing = threading.RLock(), threading.RLock()
+        self._asking, self._needs_ranges = Recent(0), False
+
+    def by_ranges(self, url: str, stat: Stat | None = None) -> Session:
+        """This session, but it refuses a server without ranges, and holds `url` to `stat` if one is given."""
+        view = copy.copy(self)
+        view._needs_ranges = True
+        if stat is not None and view.versions.get(url) != stat:
+            view.versions = Versions()
+            view.versions[url] = stat
+        return view
+
+    def seen(self, url: str) -> Stat:
+        """What was first seen of `url`. If nothing was, the threads that ask share one request."""
+        versions = self.versions
+
+        def ask() -> None:
+            if url not in versions or versions[url].size is None:
+                versions.pin(url, self.stat(url))
+
+        self._asking.get((url, versions.era), ask)
+        return versions.get(url) or versions.pin(url, self.stat(url))
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._counting:
@@ -122,7 +145,14 @@ class Session:
             known = self.versions.get(url)
             return backend.get(fresh, start, stop, known and known.version)
 
-        return self.versions.matching(url, lambda again: self.attempt(url, partial(request, again)))
+        body = self.versions.matching(url, lambda again: self.attempt(url, partial(request, again)))
+        if self._needs_ranges and start and not body.ranged:
+            body.close()
+            raise UsageError(
+                f"{redact(url)} cannot be read lazily: it is served without ranges, so each read would download all "
+                "that lies before it. Use a server with ranges, or leave lazy= out."
+            )
+        return body
 
     def _renew(self, url: str, began: float) -> None:
         with self._renewing:

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import io
 import os
 import tempfile
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, BinaryIO, cast
 
 from shardline.sources.errors import NotFoundError, UsageError
 from shardline.sources.limits import Limits
 from shardline.sources.storage import patterns
-from shardline.sources.storage.backends.base import Entry, Stat, read_only
+from shardline.sources.storage.backends.base import Entry, Stat, read_only, replaced
 from shardline.sources.storage.backends.clients import Clients
 from shardline.sources.storage.cache.folder import CacheFolder
 from shardline.sources.storage.cache.reader import cached_reader
-from shardline.sources.storage.cancel import Cancel
+from shardline.sources.storage.cancel import Cancel, Interruptible
 from shardline.sources.storage.commits import Commits
 from shardline.sources.storage.fetcher import Fetcher
 from shardline.sources.storage.pending import PendingFile, exists_error
 from shardline.sources.storage.reader import Reader, Reading
 from shardline.sources.storage.session import Session
 from shardline.sources.storage.settings import Cache, Transport
-from shardline.sources.storage.streams import ByteStream, FetchedStream, LocalStream
+from shardline.sources.storage.streams import ByteStream, FetchedStream, LocalStream, RangeFile
+from shardline.sources.storage.turns import at_once, waiting
 from shardline.sources.storage.urls import is_command, join, redact, scheme
+from shardline.sources.storage.versions import Versions
 
 _DIRECT = 4 << 20  # `read` fetches up to so much on the caller's thread
 
@@ -40,6 +42,7 @@ class _Pool:
     def __init__(self, transport: Transport) -> None:
         self.fetcher = Fetcher(transport.read_ahead, transport.connections)
         self.clients = Clients(transport.connections)
+        self.permits = threading.Semaphore(transport.connections)  # for the requests of lazy files
         self.users: weakref.WeakSet[_Live] = weakref.WeakSet()
         self.lock = threading.Lock()
 
@@ -66,10 +69,17 @@ class _Live:
         self.streams: weakref.WeakSet[ByteStream] = weakref.WeakSet()
         self.calls: set[Cancel] = set()
 
-    def reader(self, url: str, start: int, stop: int | None) -> Reading:
+    def reader(self, session: Session, url: str, start: int, stop: int | None) -> Reading:
         if self.cache is None or is_command(url):
-            return Reader(self.session, url, start, stop)
-        return cached_reader(self.session, self.cache, url, start, stop)
+            return Reader(session, url, start, stop)
+        return cached_reader(session, self.cache, url, start, stop)
+
+    def read(self, reader: Callable[[int, int], Reading], start: int, stop: int) -> bytes:
+        view, filled = memoryview(bytearray(max(0, stop - start))), 0
+        with self.calling(), closing(reader(start, stop)) as reading:
+            while count := reading.readinto(view[filled:]):
+                filled += count
+        return bytes(view[:filled])
 
     @contextmanager
     def calling(self) -> Iterator[Session]:
@@ -77,7 +87,7 @@ class _Live:
         cancel = Cancel()
         self.calls.add(cancel)
         try:
-            with cancel:
+            with Interruptible(cancel.set), cancel:
                 yield self.session
         finally:
             self.calls.discard(cancel)
@@ -183,12 +193,35 @@ class Storage:
             with self._live().calling() as session, suppress(NotFoundError):  # reading it raises
                 session.call(url, lambda backend, fresh: backend.pinned(fresh))
 
-    def stat(self, url: str) -> Stat:
-        """The object's size and version now. `NotFoundError` means that it truly is not there."""
+    def stat(self, url: str, *, pin: bool = True) -> Stat:
+        """The object's size and version now, to which `pin` holds later reads. `NotFoundError`: it is truly absent."""
         with self._live().calling() as session:
             stat = session.stat(url)
-            session.versions.setdefault(url, stat)
+            if pin:
+                session.versions.setdefault(url, stat)
             return stat
+
+    def seen(self, url: str) -> Stat:
+        """The size and version that all reads of `url` are held to. Only the first call can cost a request."""
+        known = self._live().session.versions.get(url)
+        if known is not None and known.size is not None:
+            return known
+        with waiting(), self._live().calling() as session:
+            return session.seen(url)
+
+    def era(self) -> object:
+        """Stays the same until the versions that were seen are forgotten."""
+        return self._live().session.versions.era
+
+    def forget_versions(self) -> None:
+        """Take each object as it is when it is next seen. Only for a storage that has no stream open."""
+        if live := self._lives.get(os.getpid()):
+            live.session.versions = Versions()
+
+    def count(self, counts: Mapping[str, int]) -> None:
+        """Add to `counters` what a copy in another process has counted."""
+        for name, amount in counts.items():
+            self._live().session.count(name, amount)
 
     def exists(self, url: str) -> bool:
         """Whether the object is there. If that cannot be found out, it raises."""
@@ -205,14 +238,31 @@ class Storage:
             with self.open(url, start, stop) as stream:
                 return stream.readall()
         _check_range(url, start)
-        live, view, filled = self._live(), memoryview(bytearray(max(0, stop - start))), 0
-        new_reader = partial(Reader, live.session) if self.is_direct(url) else live.reader
-        with live.calling(), closing(new_reader(url, start, stop)) as reader:
-            while count := reader.readinto(view[filled:]):
-                filled += count
-        return bytes(view[:filled])
+        live = self._live()
+        return live.read(partial(Reader if self.is_direct(url) else live.reader, live.session, url), start, stop)
 
-    def open(self, url: str, start: int = 0, stop: int | None = None) -> ByteStream:
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: Stat) -> list[bytes]:
+        """The bytes of ranges that lie within this `version` of the object. Remote ones are asked for all at once."""
+        live = self._live()
+        if self.is_direct(url):
+            found = live.session.call(url, lambda *_: live.session.local.read_ranges(url, ranges, version))
+            live.session.count("bytes", sum(map(len, found)))
+        else:
+            reader = partial(live.reader, live.session.by_ranges(url, version), url)
+
+            def fetch(span: tuple[int, int]) -> bytes:
+                with live.pool.permits:
+                    return live.read(reader, *span)
+
+            cuts = [[(at, min(at + _DIRECT, stop)) for at in range(start, stop, _DIRECT)] for start, stop in ranges]
+            with waiting():
+                pieces = iter(at_once(fetch, [span for spans in cuts for span in spans]))
+            found = [b"".join(islice(pieces, len(spans))) for spans in cuts]
+        if any(len(data) != stop - start for data, (start, stop) in zip(found, ranges)):
+            raise replaced(url)
+        return found
+
+    def open(self, url: str, start: int = 0, stop: int | None = None, *, needs_ranges: bool = False) -> ByteStream:
         """A stream of `[start, stop)`. A remote one starts to read ahead; errors come when it is read."""
         _check_range(url, start)
         live = self._live()
@@ -220,8 +270,9 @@ class Storage:
         if self.is_direct(url):
             stream = LocalStream(live.session, url, start, stop)
         else:
+            session = live.session.by_ranges(url) if needs_ranges else live.session
             # Standard input can be read only once, so a stream that is merely opened must leave it alone.
-            feed = live.pool.fetcher.open(partial(live.reader, url), start, stop, eager=url != "-")
+            feed = live.pool.fetcher.open(partial(live.reader, session, url), start, stop, eager=url != "-")
             stream = FetchedStream(live.pool.fetcher, feed)
         with live.pool.lock:
             live.streams.add(stream)
@@ -233,7 +284,13 @@ class Storage:
 
     def file(self, url: str) -> BinaryIO:
         """A seekable, read-only file."""
-        return cast(BinaryIO, RangeFile(self, url))
+        return cast(BinaryIO, RangeFile(partial(self.read, url), partial(self._size, url)))
+
+    def _size(self, url: str) -> int:
+        if (size := self.stat(url).size) is not None:
+            return size
+        with self.open(url) as stream:
+            return sum(map(len, iter(stream.piece, b"")))
 
     def has_room(self) -> bool:
         """Whether the read-ahead budget has room for another stream, beyond what the open ones want."""
@@ -314,51 +371,3 @@ class Storage:
 def _check_range(url: str, start: int) -> None:
     if start < 0:
         raise UsageError(f"{redact(url)} has no byte {start}. Offsets count from the start of the object.")
-
-
-class RangeFile(io.RawIOBase):
-    """A read-only file whose every read is one `Storage.read`."""
-
-    def __init__(self, storage: Storage, url: str) -> None:
-        self._storage, self._url, self._position = storage, url, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            offset += self._size()
-        elif whence == io.SEEK_CUR:
-            offset += self._position
-        if offset < 0:
-            raise OSError(22, "A file has no position before its start")
-        self._position = offset
-        return offset
-
-    def _size(self) -> int:
-        size = self._storage.stat(self._url).size
-        if size is not None:
-            return size
-        with self._storage.open(self._url) as stream:
-            return sum(map(len, iter(stream.piece, b"")))
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = None if size is None or size < 0 else self._position + size
-        data = self._storage.read(self._url, self._position, stop)
-        self._position += len(data)
-        return data
-
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shardline.sources.errors import UsageError
@@ -171,3 +172,44 @@ class FetchedStream(ByteStream):
     def __del__(self) -> None:
         if not self.closed and os.getpid() == self._process:
             self._fetcher.abandon(self.feed)
+
+
+class RangeFile(io.RawIOBase):
+    """A read-only file whose every read is one call of `read(start, stop)`."""
+
+    def __init__(self, read: Callable[[int, int | None], bytes], size: Callable[[], int]) -> None:
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._size()
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        if offset < 0:
+            raise OSError(22, "A file has no position before its start")
+        self._position = offset
+        return offset
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = None if size is None or size < 0 else self._position + size
+        data = self._read(self._position, stop)
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardline.sources.errors import ReadError
-from shardline.sources.storage.backends.base import Body, Stat, replaced
+from shardline.sources.storage.backends.base import Body, ReplacedError, Stat, replaced
 from shardline.sources.storage.urls import redact
 
 # With n replicas that are equally likely, 12 n requests all miss a given one less than once in 100,000 times.
@@ -17,10 +17,11 @@ def _differ(ours: object, theirs: object) -> bool:
 
 
 class Versions(dict[str, Stat]):
-    """What was first seen of each URL."""
+    """What was first seen of each URL. `era` tells it from what was seen at other times."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.era = object()
         self._checksums: dict[tuple[str, str | None], str] = {}
 
     def pin(self, url: str, seen: Stat) -> Stat:
@@ -57,7 +58,7 @@ class Versions(dict[str, Stat]):
             if body.checksum and seen.version:
                 self._checksums[url, seen.version] = body.checksum
             return body
-        raise ReadError(
+        raise ReplacedError(
             f"{redact(url)} was replaced while it was being read, or its servers give the same bytes different ETags "
             "or dates. If it was replaced, write new data under new names, or start the run again. If not, pass "
             'transport=sl.Transport(version_by="date"), or version_by="size" for files that never change.'

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shardline.sources.errors import UsageError
+from shardline.sources.lazy_fields import LazyFields
 from shardline.sources.limits import Limits
 from shardline.sources.tar import _scan
 from shardline.sources.tar.dots import DotWatch
@@ -34,6 +35,7 @@ class TarOptions:
         end_marker: Whether a shard without tar's end marker counts as cut.
         limits: The sizes past which a member or a header is refused.
         dots: Is shared by all readings with these options, so that it warns once. None for no warning.
+        lazy: The fields that a reading by index gives as references. A scan by itself does not.
     """
 
     fields: frozenset[str] | None = None
@@ -41,6 +43,7 @@ class TarOptions:
     end_marker: bool = True
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     dots: DotWatch | None = field(default_factory=DotWatch, compare=False, repr=False)
+    lazy: LazyFields = LazyFields()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         if self.fields:

@@ -30,6 +30,7 @@ def scan(
     stop: int | None = None,
     *,
     count: int | None = None,
+    found: list[Member] | None = None,
 ) -> Reading:
     """Read the samples of the shard at `url`: dicts of bytes, with `__key__` and `__url__`.
 
@@ -43,11 +44,15 @@ def scan(
         start: 0, a cursor, or a sample's offset. Offsets count in the uncompressed tar.
         stop: A sample's offset. Only the bytes before it are fetched, and no end marker is needed.
         count: The number of samples in the whole shard. If it is right, no end marker is needed.
+        found: Gets the members of each run's samples, loaded or not.
     """
     if start >= END or (stop is not None and stop <= start):
         return Reading(iter(()))
     archive = Archive(storage, url, start, stop)
-    return Reading(Sampler(archive, options, "content", count).runs(), archive.close)
+    sampler = Sampler(archive, options, "content", count, record=found is not None)
+    if found is not None:
+        sampler.grouped = found, []
+    return Reading(sampler.runs(), archive.close)
 
 
 def members(storage: Storage, url: str, options: TarOptions) -> Iterator[tuple[str, bytes]]:

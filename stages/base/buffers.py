@@ -146,6 +146,10 @@ class Work(NamedTuple):
     start: int = 0
     call: Hashable = 0
 
+    def part(self, start: int, stop: int) -> Work:
+        """That for some of the values."""
+        return self._replace(seeds=self.seeds[start:stop], labels=self.labels[start:stop], start=self.start + start)
+
     def room(self, name: str, count: int) -> Room:
         """For `count` images of the field `name`: in their batch, if all the values have one."""
         if self.buffers is None or count != len(self.seeds):

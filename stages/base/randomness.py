@@ -15,6 +15,8 @@ from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
 from shardline.sources.scope import GlobalGenerators, current
+from shardline.sources.storage.lazy import Encoded, LazyFile
+from shardline.sources.storage.lending import Lenders
 from shardline.stages.base.buffers import Group
 from shardline.stages.base.items import Items
 
@@ -28,12 +30,14 @@ class Scope:
 
     Attributes:
         item: What the user's code was given. With `grouped`, it is a batch or a window of samples.
+        lenders: The storages for the lazy files that it makes.
     """
 
     def __init__(self, seeds_globals: bool, limits: Limits, reader: tuple[int, int]) -> None:
         self.seed, self.limits, self.reader = 0, limits, reader
         self.label: Any = None
         self.item: Any = None
+        self.lenders: Lenders | None = None
         self.grouped, self._turn = False, 0
         self._draws: _Draws | None = None
         self.generator: np.random.Generator | None = None
@@ -50,7 +54,7 @@ class Scope:
         """A generator, which has one seed for all its samples, has taken or given one."""
         self._turn, self._draws = self._turn + 1, None
 
-    def seed_for(self, decoder: Any, data: bytes) -> int:
+    def seed_for(self, decoder: Any, data: Encoded) -> int:
         """A new seed at each call on the same field. The n-th calls on the fields of one sample share theirs."""
         self._draws = self._draws or _Draws(self.item, self.grouped)
         draw = self._turn, *self._draws.take(type(decoder), data)
@@ -97,7 +101,7 @@ class _Draws:
     def __init__(self, item: Any, grouped: bool) -> None:
         self._calls: Counter[Any] = Counter()
         # By a field's id: the row of its sample, from 1, and the field, which keeps the id from being reused.
-        self._fields: dict[int, tuple[int, bytes]] = {}
+        self._fields: dict[int, tuple[int, Encoded]] = {}
         self.holders: Counter[tuple[int, int]] = Counter()  # How many fields of a row hold one object.
         self._find(
             item, 0, grouped or (isinstance(item, list) and all(isinstance(each, Mapping) for each in item)), depth=5
@@ -106,7 +110,7 @@ class _Draws:
     def _find(self, value: Any, row: int, grouped: bool, depth: int) -> None:
         value = value.members if isinstance(value, Group) else value
         value = value.values if isinstance(value, Items) else value
-        if isinstance(value, bytes):
+        if isinstance(value, (bytes, LazyFile)):
             self._fields.setdefault(id(value), (row, value))
             self.holders[id(value), row] += 1
         elif depth and isinstance(value, Mapping):
@@ -117,10 +121,10 @@ class _Draws:
             for number, inner in enumerate(value, 1):
                 self._find(inner, number if rows else row, grouped, depth - 1)
 
-    def take(self, decoder: type, data: bytes) -> tuple[int, int]:
+    def take(self, decoder: type, data: Encoded) -> tuple[int, int]:
         """The row of the sample that `data` belongs to, and how often such a decoder was called on it before."""
         row, field = self._fields.get(id(data), (0, None))
-        key = decoder, id(data) if field is data else (len(data), crc32(data))
+        key = decoder, id(data) if field is data else data if isinstance(data, LazyFile) else (len(data), crc32(data))
         self._calls[key] += 1
         return row, self._calls[key] - 1
 

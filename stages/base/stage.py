@@ -144,6 +144,10 @@ class SampleStage(Fallible):
         """The built-in decoders that it was given, by their fields."""
         return {}
 
+    def waits_on(self, values: list[Any]) -> bool:
+        """Whether a built-in stage would wait for a server on some of these, and so is best run on many at once."""
+        return False
+
     def apply(self, value: Any) -> Any:
         """The item that `value` becomes."""
         scope = current_scope()

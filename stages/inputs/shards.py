@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardline.sources.catalog import Catalog, Known
+from shardline.sources.errors import StateError, UsageError
+from shardline.sources.lazy_fields import LazyFields
 from shardline.sources.shards import open_shards
 from shardline.sources.tar import TarOptions
 from shardline.stages.base.arguments import check_count
-from shardline.stages.base.source import Directive, Files
+from shardline.stages.base.source import Directive, Files, ResampleShards
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,6 +23,17 @@ class ReadTar(Directive):
     fields: Collection[str] | None = None
     key: Callable[[str], tuple[str, str] | None] | None = None
     end_marker: bool = True
+    lazy: Collection[str] | None = None
+
+    def __post_init__(self) -> None:
+        if (lazy := LazyFields.of(self.lazy)) and self.wanted is not None and (missing := lazy.unmatched(self.wanted)):
+            raise UsageError(f"lazy= names {missing}, which fields= leaves out. Add that to fields=.")
+
+    @property
+    def wanted(self) -> frozenset[str] | None:
+        """The names in `fields`."""
+        names = [self.fields] if isinstance(self.fields, str) else self.fields
+        return None if names is None else frozenset(";".join(names).replace(";", " ").split())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,9 +55,14 @@ class ListShards(Files):
 
     def catalog(self, storage: Any, known: Known | None) -> Catalog:
         tar = self.find(ReadTar) or ReadTar()
-        names = [tar.fields] if isinstance(tar.fields, str) else tar.fields
-        fields = None if names is None else frozenset(";".join(names).replace(";", " ").split())
-        options = TarOptions(fields=fields, key=tar.key, end_marker=tar.end_marker, limits=self.limits)
+        options = TarOptions(tar.wanted, tar.key, tar.end_marker, self.limits, lazy=LazyFields.of(tar.lazy))
+        if options.lazy and self.find(ResampleShards):
+            raise UsageError("Resampling reads whole shards, so no field can be lazy. Use .shuffle_shards().repeat().")
+        if options.lazy and known == "nothing":
+            raise StateError(
+                "The checkpoint was made without an index, which lazy= needs, so the order would differ. Leave lazy= "
+                "out until the epoch ends, or start the epoch afresh with set_epoch."
+            )
         catalog = open_shards(
             storage,
             self.urls,

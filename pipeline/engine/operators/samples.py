@@ -22,6 +22,8 @@ from shardline.engine.running.faults import settle
 from shardline.engine.running.flows import SHORT_ITEMS, Place
 from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
 from shardline.sources.hashing import Numbers, Seeds
+from shardline.sources.storage.lazy import is_storage_fault
+from shardline.sources.storage.turns import IN_FLIGHT
 from shardline.stages.base.items import Items
 from shardline.stages.base.stage import Part
 from shardline.stages.samples import FlatMap
@@ -31,6 +33,8 @@ _TASKS_PER_WORKER = 4
 _LONGEST_GATHERING = 0.1  # Seconds for which a task may wait to be filled, as from a tiny source's cycles.
 # What a pipeline's tasks may hold beside the batches that `prefetch` asks for, once every worker has one.
 _POOL_BYTES = 256 << 20
+# What the results of one task may hold if its samples wait for a server, which they do together.
+_WAITING_BYTES = 128 << 20
 
 
 class _Running(NamedTuple):
@@ -53,7 +57,7 @@ class Samples(Operator):
 
     def __init__(self, node: Node, reader: Reader, upstream: Input) -> None:
         super().__init__(node, reader, upstream(reader), node.keeps_count)
-        self._size, self._item_bytes = 1, 0.0
+        self._size, self._item_bytes, self._waits = 1, 0.0, False
 
     def inputs_at(self, at: Position) -> list[tuple[Operator, Position]]:
         return [(self.upstream, at[0] if at and self.node.expands else at)]
@@ -126,12 +130,17 @@ class Samples(Operator):
         wish = next((step.work.stream for step in steps if isinstance(step.work, FlatMap)), None)
         streams = not executor.size and place.share == 1 if wish is None else wish
         program = program._replace(piece_items=streams * SHORT_ITEMS * (8 if executor.size else 1))
+        if any(step.work.runs_user_code for step in steps):
+            program = program._replace(lenders=reader.runtime.lenders())
         meter, seconds = reader.runtime.meters[node.number], max(step.work.task_seconds for step in steps)
         # A live source must not be asked for items before they are wanted.
-        gathers = any(step.work.gathers for step in steps) and (executor.size > 0 or not node.promises.live_source)
+        may_gather = executor.size > 0 or not node.promises.live_source
+        gathers = may_gather and any(step.work.gathers for step in steps)
         items = place.demand * place.parallel.prefetch if place.parallel else 0
         least, error, ended, under_way = max(ceil(executor.size * place.share), 1), None, False, 0
         while True:
+            if self._waits and not program.waits:
+                program = program._replace(waits=True, room=max(room, int(_WAITING_BYTES * place.share)))
             added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
             # Whole batches are large, and are work enough; single samples must cover a training step.
             tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size * place.share
@@ -141,7 +150,7 @@ class Samples(Operator):
                 if added >= 2 and running[0].task.outcome:
                     break
                 start = time.perf_counter()
-                chunk, error = stream.gather(1 if given else self._size, gathers)
+                chunk, error = stream.gather(1 if given else self._size, gathers or (may_gather and self._waits))
                 if chunk:
                     if gathers and (waited := time.perf_counter() - start) > _LONGEST_GATHERING:
                         self._size = max(int(len(chunk.items) * _LONGEST_GATHERING / waited / 2), 1)
@@ -186,17 +195,26 @@ class Samples(Operator):
         # Many lanes or sources are read in turn, and each works a task or two ahead.
         most = min(max(_MOST_ITEMS * _TASKS_PER_WORKER * self.node.placement.share, _MOST_ITEMS / 16), _MOST_ITEMS)
         self._size = max(int(min(seconds / each, room / self._item_bytes, 2 * self._size, most)), 1)
+        if waited := [report.given for report in outcome.reports if report.waited]:
+            self._waits, share = True, self.node.placement.share
+            calls = len({report.call for report in outcome.reports if report.waited})
+            workers = 1 if self.node.pool == "caller" else self.reader.plan.workers
+            samples = IN_FLIGHT * min(max(2 * share / workers, 1 / 4), 1)  # Many workers or lanes need fewer each.
+            wanted = ceil(samples * count * calls / max(sum(waited), 1))
+            self._size = max(min(wanted, int(_WAITING_BYTES * share / self._item_bytes)), 1)
 
     def _account(self, outcome: Outcome) -> BaseException | None:
         """Count the work and apply `on_error`. Returns what must be raised after the items."""
         steps = {(step.number, step.part): step for step in (*self.node.member_steps, *self.node.steps)}
-        for call, given, seconds, faults in outcome.reports:
+        for call, given, seconds, faults, _ in outcome.reports:
             step, meter = steps[call[:2]], self.reader.runtime.meters[call.number]
             meter.add((given - len(faults)) * (not isinstance(step.work, Part) or step.work.counted), seconds)
             errors = [
                 (fault.number, fault.explain(step.work, step.work.skippable and not call.skips)) for fault in faults
             ]
             try:
+                if self.node.placement.on_error == "raise":  # As for any other read, the source's on_error decides.
+                    settle([each for each in errors if is_storage_fault(each[1])] * call.skips, 0, "raise", meter)
                 settle(errors, given, step.on_error, meter, step.part)
             except Exception as error:
                 if call.skips:

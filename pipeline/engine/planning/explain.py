@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from shardline.engine.planning.plan import Node, Plan
 from shardline.engine.planning.promises import ALL, EQUAL_STEPS, LENGTH, ONCE, SAME_BATCHES
+from shardline.sources.lazy_fields import LazyFields
 from shardline.stages.base.source import Files
 from shardline.stages.base.stage import Composite, Part
+from shardline.stages.inputs.shards import ReadTar
 from shardline.stages.planned import PlannedBy
 from shardline.stages.ranks import SplitByRank
 from shardline.stages.tables import Join, Weigh, Where
@@ -80,6 +82,8 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
         for directive in node.stage.directives if isinstance(node.stage, Files) else ():
             if isinstance(directive, PlannedBy):
                 yield f"{indent}  (gives groups, planned in windows of {directive.window:,})", "", "on the table"
+            elif isinstance(directive, ReadTar) and (lazy := LazyFields.of(directive.lazy)):
+                yield f"{indent}  (lazy: {', '.join(sorted(lazy.names))})", "", "read by whoever opens them"
             elif isinstance(directive, (Join, Where, Weigh)):
                 yield _shown(indent + "  ", directive), "", "on the table"
 

@@ -17,6 +17,7 @@ from shardline.engine.running.flows import Elsewhere
 from shardline.engine.running.program import SLICE, Outcome, Program, Runner
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.errors import UsageError, WorkerError
+from shardline.sources.storage import lending
 from shardline.sources.threads import join
 from shardline.stages.base.buffers import BufferPool
 from shardline.stages.base.items import Items
@@ -137,9 +138,14 @@ class Threads(_Pool):
     def batches_ahead(self) -> int:
         return -(-2 * self.size // self._slices)
 
+    def close(self) -> None:
+        self._fail(WorkerError("The pipeline was closed while it was being read."))
+        self._runner.turns.close()
+        super().close()
+
     def submit(self, program: Program, items: Items) -> Task:
         task, runner = Task(), self._runner
-        if not program.member_calls or len(items) > 1:
+        if not program.member_calls or len(items) > 1 or program.waits:
             self._slices = 1
             self._jobs.put(lambda _: self._deliver(task, runner.run(program, items)))
             return task
@@ -237,6 +243,7 @@ class Processes(_Pool):
                 outcome: Outcome = self._workers.call(number, request)
         except UsageError as error:
             raise UsageError(f'{error} Try mode="threads".') from error.__cause__
+        lending.add_traffic(outcome.traffic)
         outcome.rests[:] = [
             rest._replace(flow=rest.flow._replace(worker=number)) if isinstance(rest.flow, Elsewhere) else rest
             for rest in outcome.rests
@@ -275,6 +282,7 @@ def _set_up(
 
     def run(request: tuple[Program, Items]) -> Outcome:
         outcome = runner.run(*request)
+        outcome.traffic = lending.take_traffic()
         for report in outcome.reports:
             report.faults[:] = [fault._replace(error=Portable.of(fault.error)) for fault in report.faults]  # type: ignore[arg-type]
         return outcome
@@ -293,7 +301,7 @@ class Executors:
         if (parallel := node.placement.parallel) is None:
             return Executor(Runner(self._stages, self._buffers, seeds_globals=True))
         if node.pool not in self._pools:
-            runner = Runner(self._stages, self._buffers, seeds_globals=False)
+            runner = Runner(self._stages, self._buffers, seeds_globals=False, cores=plan.workers)
             pool = Threads(plan.workers, parallel, runner) if node.pool == "threads" else Processes(parallel, plan)
             try:
                 pool.start()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardline.engine.running.counters import Meter
 from shardline.sources.errors import DataError, ShardlineError, ShardlineWarning, StageError, cause_of, is_fatal
+from shardline.sources.storage.lazy import is_storage_fault, reworded
 from shardline.stages.base.arguments import OnError
 from shardline.stages.base.items import describe
 from shardline.stages.base.randomness import current_scope
@@ -31,6 +32,8 @@ class Fault(NamedTuple):
             with suppress(AttributeError):
                 self.error.__notes__ = [*getattr(self.error, "__notes__", []), where]  # type: ignore[attr-defined,unused-ignore]
             return self.error
+        if is_storage_fault(self.error):
+            return reworded(self.error, f"{where}: {self.error}")
         remedy = ' To go on without such samples, pass on_error="warn" or "skip".' if skippable else ""
         explained = StageError(f"{where}: {cause_of(self.error).rstrip('. :')}.{remedy}")
         explained.__cause__ = self.error

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardline.engine.running.applying import apply_apart, apply_around, without_holes
 from shardline.engine.running.faults import Fault
 from shardline.engine.running.flows import SHORT_ITEMS, Elsewhere, Flow, Piece, Place, begun
 from shardline.engine.running.watchdog import Busy
 from shardline.sources.errors import is_fatal
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.sources.limits import Limits
+from shardline.sources.storage.lending import Lenders
+from shardline.sources.storage.turns import Turns
 from shardline.stages.base.buffers import BatchBuffers, BufferPool, Group, Work
 from shardline.stages.base.credits import divided, source_of
-from shardline.stages.base.items import HOLE, Items, as_list, filled
+from shardline.stages.base.items import HOLE, Items, as_list
 from shardline.stages.base.randomness import Scope
-from shardline.stages.base.stage import PartlyDone, parts
+from shardline.stages.base.stage import parts
 from shardline.stages.base.values import fingerprint, fingerprints, key_in, size_of
 from shardline.stages.batch import Collate, gives_batches
 from shardline.stages.samples import FlatMap, Select
@@ -59,6 +63,8 @@ class Program(NamedTuple):
     A long generator gives a piece of up to `piece_items`, or with 0 all, and leaves its `flow` to another task.
     `place` says so of the last items that were `made`. At a resume, so many items of the first generator are `passed`
     over.
+
+    With `waits`, earlier tasks have waited for a server, so all of this one's groups are worked on at once.
     """
 
     calls: list[Call]
@@ -73,15 +79,18 @@ class Program(NamedTuple):
     flow: Flow | Elsewhere | None = None
     piece_items: int = SHORT_ITEMS
     passed: int = 0
+    waits: bool = False
+    lenders: Lenders | None = None
 
 
 class Report(NamedTuple):
-    """How one call went on some items."""
+    """How one call went on some items, and whether it `waited` for a server."""
 
     call: Call
     given: int
     seconds: float
     faults: list[Fault]
+    waited: bool = False
 
 
 class Rest(NamedTuple):
@@ -100,6 +109,7 @@ class Outcome:
     """What came of some items. `origins` has each result's input, or is None if they match one to one.
 
     `made` has the origins and the ids of all that an expanding call made, though a later fault may cut the items short.
+    `traffic` is what lazy files have read in a worker process.
     """
 
     items: Items
@@ -108,12 +118,14 @@ class Outcome:
     place: Place | None = None
     reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
+    traffic: dict[str, Counter[str]] = field(default_factory=dict)
 
 
 class Runner:
-    """Runs programs. `stages` is indexed by `Call.number`."""
+    """Runs programs. `stages` is indexed by `Call.number`. Samples that wait for a server share `cores` turns."""
 
-    def __init__(self, stages: Sequence[Any], buffers: BufferPool, seeds_globals: bool) -> None:
+    def __init__(self, stages: Sequence[Any], buffers: BufferPool, seeds_globals: bool, cores: int = 1) -> None:
+        self.turns = Turns(cores)
         self._stages, self._buffers, self._seeds_globals = stages, buffers, seeds_globals
         self._parts, self._slice = cache(lambda number: parts(stages[number])), SLICE
         self._grouped = cache(lambda number: gives_batches(stages[: number + 1]))
@@ -123,12 +135,32 @@ class Runner:
         if not program.member_calls:
             return self.calls(program, program.calls, items, program.origins)
         buffers, slices, room = self.buffers(program, items), list[list[Outcome]](), program.room
+        if program.waits:
+            return self.finish(program, items, buffers, [[each] for each in self._abreast(program, items, buffers)])
         for group, own in zip(items.values, buffers):
             room -= sum(outcome.items.nbytes for outcome in slices[-1]) if slices else 0
             if room < 0:
                 break
             slices.append(list(self._in_slices(program, group, own)))
         return self.finish(program, items, buffers, slices)
+
+    def _abreast(self, program: Program, items: Items, buffers: list[BatchBuffers]) -> list[Outcome]:
+        """Take all the groups' members through one call after another, so that they can wait for a server together."""
+        outcomes = [Outcome(group, None, program.made, program.place) for group in items.values]
+        for index, call in enumerate(program.member_calls):
+            stage, began = self._parts(call.number)[call.part], time.perf_counter()
+            live = [pair for pair in zip(outcomes, buffers) if pair[0].items]
+            jobs = [partial(self._call, program, index, call, outcome, own, 0) for outcome, own in live]
+            if not stage.runs_user_code and any(stage.waits_on(as_list(each.items.values)) for each, _ in live):  # type: ignore[attr-defined]
+                self.turns.each(lambda job: job(), jobs)
+                for outcome, _ in live:  # Each has counted the time of all.
+                    outcome.reports[-1] = outcome.reports[-1]._replace(
+                        seconds=(time.perf_counter() - began) / len(live)
+                    )
+            else:
+                for job in jobs:
+                    job()
+        return outcomes
 
     def _in_slices(self, program: Program, group: Items, buffers: BatchBuffers) -> Iterator[Outcome]:
         start = 0
@@ -172,31 +204,43 @@ class Runner:
         """Run `calls`, each on all the items. After a fault that is not skipped, only those before it go on."""
         outcome = Outcome(items, origins, program.made, program.place)
         for index, call in enumerate(calls):
-            if not outcome.items:
-                break
-            items, stage, began = outcome.items, self._parts(call.number)[call.part], time.perf_counter()
-            seeds, own = spread(items.seeds, call.seed_index), buffers if call.in_batch else None
-            work = Work(seeds, items.labels, program.limits, own, start, call.number)
-            values, faults = self._apply(program, call, stage, outcome, work)
-            if len(values) < len(items):
-                done, origins = len(values), _origins(items, outcome.origins)
-                if not faults or (call.skips and not is_fatal(faults[-1].error)):
-                    made = outcome.made and (outcome.made[0][done:], outcome.made[1][done:])
-                    outcome.rests.append(Rest(index, items[done:], origins[done:], made, outcome.place))
-                outcome.items, outcome.origins = items[:done], origins[:done]
-            if faults and not call.skips:
-                outcome.rests.clear()  # They lie beyond the fault.
-            if values and isinstance(piece := values[-1], Piece):
-                origins = _origins(outcome.items, outcome.origins)[-1:]
-                outcome.place = Place(int(origins[0]), piece.before, piece.rest is None)
-                outcome.rests += [Rest(index, outcome.items[-1:], origins, flow=piece.rest)] * bool(piece.rest)
-            if stage.many or (faults and not (call.skips and call.leaves_holes)):  # type: ignore[attr-defined]
-                _rearrange(outcome, values, faults, stage)
-                buffers = None
-            else:
-                outcome.items = outcome.items.holding(values)
-            outcome.reports.append(Report(call, len(values), time.perf_counter() - began, faults))
+            if outcome.items:
+                self._call(program, index, call, outcome, buffers, start)
         return outcome
+
+    def _call(
+        self, program: Program, index: int, call: Call, outcome: Outcome, buffers: BatchBuffers | None, start: int
+    ) -> None:
+        """Take `outcome` through one more call."""
+        items, stage, began = outcome.items, self._parts(call.number)[call.part], time.perf_counter()
+        # Once items have been dropped or added, they no longer match the rows of their batch.
+        seeds, own = (
+            spread(items.seeds, call.seed_index),
+            buffers if call.in_batch and outcome.origins is None else None,
+        )
+        work = Work(seeds, items.labels, program.limits, own, start, call.number)
+        if waits := not stage.runs_user_code and stage.waits_on(as_list(items.values)):  # type: ignore[attr-defined]
+            with Busy(self._stages[call.number], lambda: work.labels):
+                values, faults = apply_apart(self.turns, stage, as_list(items.values), work, call.skips)
+        else:
+            values, faults = self._apply(program, call, stage, outcome, work)
+        if len(values) < len(items):
+            done, origins = len(values), _origins(items, outcome.origins)
+            if not faults or (call.skips and not is_fatal(faults[-1].error)):
+                made = outcome.made and (outcome.made[0][done:], outcome.made[1][done:])
+                outcome.rests.append(Rest(index, items[done:], origins[done:], made, outcome.place))
+            outcome.items, outcome.origins = items[:done], origins[:done]
+        if faults and not call.skips:
+            outcome.rests.clear()  # They lie beyond the fault.
+        if values and isinstance(piece := values[-1], Piece):
+            origins = _origins(outcome.items, outcome.origins)[-1:]
+            outcome.place = Place(int(origins[0]), piece.before, piece.rest is None)
+            outcome.rests += [Rest(index, outcome.items[-1:], origins, flow=piece.rest)] * bool(piece.rest)
+        if stage.many or (faults and not (call.skips and call.leaves_holes)):  # type: ignore[attr-defined]
+            _rearrange(outcome, values, faults, stage)
+        else:
+            outcome.items = outcome.items.holding(values)
+        outcome.reports.append(Report(call, len(values), time.perf_counter() - began, faults, waits))
 
     def _apply(
         self, program: Program, call: Call, stage: Any, given: Outcome, work: Work
@@ -204,19 +248,19 @@ class Runner:
         """The results, with `HOLE` for each fault, up to the first that is not skipped or until there is no room."""
         values, origins, owner = as_list(given.items.values), given.origins, self._stages[call.number]
         if call.gets_holes and isinstance(stage, Collate):
-            values = list(map(_without_holes, values))
+            values = list(map(without_holes, values))
         holes = [number for number, value in enumerate(values) if value is HOLE] if call.gets_holes else []
         if not stage.runs_user_code:
             try:
                 with Busy(owner, lambda: work.labels):
-                    return _apply_around(holes, stage, values, work, call.skips)
+                    return apply_around(holes, stage, values, work, call.skips)
             except Exception:
                 pass  # The loop below finds the sample.
         results, faults = list[Any](), []
         # A batch is one piece of work, however large.
         room, weighs = program.room, not program.member_calls and len(values) > 1
         scope = Scope(self._seeds_globals and stage.runs_user_code and stage.seeded, work.limits, program.reader)
-        scope.grouped, flow = self._grouped(call.number), None
+        scope.grouped, scope.lenders, flow = self._grouped(call.number), program.lenders, None
         if streams := type(stage) is FlatMap:
             flow = program.flow.flow() if isinstance(program.flow, Elsewhere) else program.flow
             scope, passed = flow.scope if flow else scope, program.flow.given if program.flow else program.passed
@@ -251,41 +295,6 @@ class Runner:
                     if not call.skips or is_fatal(error):
                         break
         return results, faults
-
-
-def _without_holes(group: Group | Items) -> Any:
-    """The group with repeats of its good members in its holes, or a hole if it has no good member."""
-    members = group.members if isinstance(group, Group) else group
-    if not (holes := members.holes()) or len(holes) == len(members):
-        return HOLE if holes else group
-    if not isinstance(group, Group):
-        return filled(members)
-    group.buffers.vacant = holes
-    return Group(filled(members), group.buffers)
-
-
-def _apply_around(
-    holes: list[int], stage: Any, values: list[Any], work: Work, skips: bool
-) -> tuple[list[Any], list[Fault]]:
-    """`apply_all` on each stretch between the holes, so that every image still goes to its own row of the batch."""
-    results, faults = list[Any](), list[Fault]()
-    for start, stop in zip([0, *(hole + 1 for hole in holes)], [*holes, len(values)]):
-        own = work
-        if holes:
-            own = work._replace(seeds=work.seeds[start:stop], labels=work.labels[start:stop], start=work.start + start)
-        try:
-            results += stage.apply_all(values[start:stop] if holes else values, own) if stop > start else []
-        except PartlyDone as done:
-            if done.stage is not stage:
-                raise
-            results += done.results
-            for number in sorted(done.errors):
-                faults.append(Fault(start + number, work.labels[start + number], done.errors[number]))
-                results[start + number] = HOLE
-                if not skips:
-                    return results[: start + number + 1], faults
-        results += [[] if stage.many else HOLE] * (stop < len(values))
-    return results, faults
 
 
 def _is_passed_on(made: Any, item: Any) -> bool:

@@ -19,7 +19,7 @@ from shardline.engine.running.prefetch import Prefetcher
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.catalog import Catalog, Known
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
-from shardline.sources.storage import Storage
+from shardline.sources.storage import Storage, lending
 from shardline.sources.storage.cache.unused import unused_caches
 from shardline.sources.storage.commits import Commits
 from shardline.sources.threads import join
@@ -63,6 +63,15 @@ class Runtime:
                 **source.storage_settings(), shared=next(iter(self._storages.values()), None), commits=self.commits
             )
         return self._storages.get(number)
+
+    def lenders(self) -> lending.Lenders:
+        """The sources' storages, for the lazy files that user code makes."""
+        pairs = []
+        for number, source in self.sources.items():
+            if isinstance(source, Files) and (storage := self.storage(number)):
+                urls = [source.urls] if isinstance(source.urls, (str, os.PathLike)) else list(source.urls)[:1]
+                pairs += [(os.fspath(url), storage) for url in urls]
+        return lending.Lenders(pairs)
 
     def catalog(self, number: int, editions: Sequence[Edition] = ()) -> Catalog:
         """A source's catalog. It is listed once, so every epoch sees the same data.
@@ -178,6 +187,8 @@ class Runtime:
         self._passes += 1
         self.watchdog.start()
         if self._passes == 1:
+            for storage in lending.unowned():
+                storage.forget_versions()
             self.executors.refresh()
             self.prefetcher.begin_pass()
 

@@ -20,6 +20,7 @@ from shardline.sources.image.fusing.steps import shown
 from shardline.sources.image.options import ImageDecoder, colour
 from shardline.sources.image.rendering import draw, render, render_one
 from shardline.sources.limits import Limits
+from shardline.sources.storage.lazy import Encoded, LazyFile
 
 
 class Transform(Protocol):
@@ -79,10 +80,10 @@ class Fused(ImageDecoder):
         views = [list(moves_of(each, *size)) for each in draw([recipe.view for recipe in self.recipes], *size, seed)]
         self.others.move(sample, views, [recipe.mask_dtype for recipe in self.recipes], size, self.single, limits)
 
-    def __call__(self, data: bytes, seed: int | None = None) -> Any:
+    def __call__(self, data: Encoded, seed: int | None = None) -> Any:
         if self.companions:
             raise UsageError("A transform with masks, boxes, keypoints or crop needs the sample. Give it to decode().")
-        if not isinstance(data, (bytes, bytearray, memoryview, Mapping)):
+        if not isinstance(data, (bytes, bytearray, memoryview, Mapping, LazyFile)):
             raise UsageError(f"A fused transform takes a file's bytes, not {shown(data)}. Give it to decode().")
         return super().__call__(data, seed)
 

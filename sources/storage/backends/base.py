@@ -130,8 +130,12 @@ def read_only(url: str) -> UsageError:
     return UsageError(f"{redact(url)} is read-only. Write to a folder or a bucket, and upload from there.")
 
 
+class ReplacedError(ReadError):
+    """The object is no longer of the version that was first seen."""
+
+
 def replaced(url: str) -> ReadError:
-    return ReadError(
+    return ReplacedError(
         f"{redact(url)} was replaced while it was being read, so its parts do not fit together. "
         "Write new data under new names, or start the run again."
     )

@@ -7,10 +7,10 @@ import io
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from shardline.sources.storage.backends.base import Backend, Body, Entry, Failure, Stat
+from shardline.sources.storage.backends.base import Backend, Body, Entry, Failure, Stat, replaced
 from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.urls import local_path
 
@@ -35,7 +35,11 @@ def _translated() -> Iterator[None]:
 def stat_of(result: os.stat_result) -> Stat:
     if not stat.S_ISREG(result.st_mode):
         return Stat(None, None)
-    return Stat(result.st_size, f"{result.st_mtime_ns:x}-{result.st_size:x}")
+    return file_stat(result.st_size, result.st_mtime_ns)
+
+
+def file_stat(size: int, modified_ns: int) -> Stat:
+    return Stat(size, f"{modified_ns:x}-{size:x}")
 
 
 class FileBody(Body):
@@ -68,6 +72,14 @@ class Local(Backend):
     def get(self, url: str, start: int, stop: int | None, version: str | None) -> FileBody:
         return FileBody(url, start)
 
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: Stat) -> list[bytes]:
+        """The bytes of each range, provided that the file is still of this version."""
+        with _translated(), io.FileIO(local_path(url)) as file:
+            pieces = [_pread(file.fileno(), start, stop) for start, stop in ranges]
+            if stat_of(os.fstat(file.fileno())) != version:
+                raise replaced(url)
+        return pieces
+
     def entries(self, url: str) -> list[Entry]:
         with _translated(), os.scandir(local_path(url) or ".") as found:
             return [Entry(entry.name, entry.is_dir()) for entry in found]
@@ -95,6 +107,14 @@ class Local(Backend):
                 raise exists_error(url)
 
         return file, temporary, publish
+
+
+def _pread(descriptor: int, start: int, stop: int) -> bytes:
+    pieces = []
+    while start < stop and (piece := os.pread(descriptor, stop - start, start)):  # one call gives 2 GB at most
+        pieces.append(piece)
+        start += len(piece)
+    return b"".join(pieces)
 
 
 def _name_if_free(temporary: str, path: str) -> bool:

@@ -1,0 +1,122 @@
+"""Lazy files by themselves: reads, requests, versions, the cache and remembered headers."""
+
+import os
+import pickle
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from faulty_http import serve
+
+import shardline as sl
+from shardline.sources.storage.lazy import read_ranges, remembered
+from shardline.sources.storage.recent import Recent
+
+DATA = random.Random(0).randbytes(5 << 20)
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "a.bin").write_bytes(DATA)
+    return tmp_path
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_reads_are_slices_whatever_the_faults(root, remote):
+    with serve(root, seed=1, reset=0.2, early_close=0.2) as server:
+        file = sl.LazyFile(f"{server.url if remote else root}/a.bin")
+        ranges = [(0, 0), (7, 3), (100, 90_000), (len(DATA) - 5, len(DATA) + 5), (9 << 20, 10 << 20), (1, 9 << 20)]
+        assert read_ranges(file, ranges) == [DATA[start:stop] for start, stop in ranges]
+        with pickle.loads(pickle.dumps(file)).open() as opened:
+            assert (opened.seek(-10, 2), opened.read(20), opened.read(1)) == (len(DATA) - 10, DATA[-10:], b"")
+            assert (opened.seek(300), opened.read(4), opened.tell()) == (300, DATA[300:304], 304)
+        assert bool(server.faults) == remote
+        with pytest.raises(sl.UsageError, match="no byte -1"):
+            file.read(-1)
+
+
+def test_bad_names(root):
+    with pytest.raises(sl.UsageError, match="pipe"):
+        sl.LazyFile("pipe:cat a.bin")
+    with pytest.raises(sl.UsageError, match="not NoneType"):
+        sl.LazyFile(None)
+    with pytest.raises(sl.UsageError, match="no size"):
+        sl.LazyFile(root).read()
+    with pytest.raises(sl.NotFoundError, match=r"b\.bin"):
+        sl.LazyFile(root / "b.bin").read()
+
+
+def test_ranges_are_in_flight_together(root):
+    barrier = threading.Barrier(8, timeout=20)
+    with serve(root, intercept=lambda handler: handler.command == "GET" and barrier.wait() is None) as server:
+        assert read_ranges(sl.LazyFile(f"{server.url}/a.bin"), [(n, n + 1) for n in range(8)])[7] == DATA[7:8]
+    assert not barrier.broken
+
+
+def test_new_objects_share_the_size_and_the_connection(root):
+    with serve(root) as server:
+        for n in range(10):
+            file = sl.LazyFile(f"{server.url}/a.bin", storage_options={"headers": {"A": "b"}})
+            assert (file.size, pickle.loads(pickle.dumps(file)).read(n, n + 1)) == (len(DATA), DATA[n : n + 1])
+        assert (server.requests, server.accepted) == (11, 1)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_replaced_file_raises_and_a_new_object_sees_the_new_one(root, remote):
+    with serve(root) as server:
+        url = f"{server.url if remote else root}/a.bin"
+        old = sl.LazyFile(url)
+        assert remembered(old, "head", lambda: old.read(0, 4)) == DATA[:4]
+        assert remembered(sl.LazyFile(url), "head", lambda: 1 / 0) == DATA[:4]
+        (root / "a.bin").write_bytes(b"other bytes")
+        new = sl.LazyFile(url)
+        assert new.read() == b"other bytes"
+        assert remembered(new, "head", lambda: new.read(0, 4)) == b"othe"
+        with pytest.raises(sl.ReadError, match="replaced"):
+            old.read(0, 4)
+
+
+def test_the_cache_keeps_only_what_was_read(root, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    with serve(root) as server:
+        for _ in range(2):
+            assert (
+                sl.LazyFile(f"{server.url}/a.bin", cache=cache).read(2_000_000, 2_050_000) == DATA[2_000_000:2_050_000]
+            )
+        assert server.requests == 2
+        assert server.bytes_sent < 120_000
+
+
+def test_recent_builds_once_and_keeps_to_its_budget():
+    recent, built, gate = Recent(25_000), [], threading.Event()
+
+    def get(key):
+        return recent.get(key, lambda: (built.append(key), gate.wait(20), np.zeros(10_000, np.uint8))[2])
+
+    with ThreadPoolExecutor(8) as pool:
+        futures = [pool.submit(get, "a") for _ in range(8)]
+        gate.set()
+    assert len({id(future.result()) for future in futures}) == 1
+    for key in "bacab":
+        get(key)
+    assert built == list("abcb")
+    with pytest.raises(ZeroDivisionError):
+        recent.get("d", lambda: 1 / 0)
+    assert recent.get("d", lambda: 4) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_thread(root):
+    file, begun, done = sl.LazyFile(root / "a.bin"), threading.Event(), threading.Event()
+    thread = threading.Thread(target=remembered, args=(file, "slow", lambda: (begun.set(), done.wait(20))))
+    thread.start()
+    begun.wait(20)
+    if (pid := os.fork()) == 0:
+        threading.Timer(10, os._exit, [1]).start()
+        os._exit(remembered(file, "slow", lambda: 7))
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    done.set()
+    thread.join()
+    assert code == 7
