@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import numpy as np
+
 from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
 from shardline.sources.image import operations
-from shardline.sources.image.geometry import Box, centred, fit_shorter_side
+from shardline.sources.image.geometry import Box, Pixels, centred, fit_shorter_side
 from shardline.sources.image.operations import Filter, Operation
 from shardline.sources.image.options import ImageDecoder, colour
-from shardline.sources.image.rendering import View, draw, render, render_one
+from shardline.sources.image.rendering import Decoded, View, draw, render, render_one
 from shardline.sources.limits import Limits
 
 if TYPE_CHECKING:
@@ -59,6 +61,11 @@ class Crop(_Interpolating):
 
     def decode_all(self, fields: Sequence[bytes], seeds: Seeds, limits: Limits, room: Room) -> list[Any]:
         return render(self, [_view_of(self)], fields, seeds, limits, room, single=True)
+
+    def of_pixels(self, pixels: Pixels, seed: int, limits: Limits) -> Pixels:
+        """The same for RGB pixels (height, width, 3), such as a video's frame."""
+        image = Decoded(np.ascontiguousarray(pixels), pixels.shape[1], pixels.shape[0])
+        return np.asarray(render_one(self, [_view_of(self)], image, seed, limits)[0]).transpose(1, 2, 0)
 
 
 @lru_cache(64)

@@ -1,0 +1,176 @@
+"""Which frames of a video make a clip. All times are seconds from the video's first frame."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.sources.errors import DataError
+from shardline.sources.hashing import derive, spread, uniform
+from shardline.sources.media.tracks import Video
+
+Times = NDArray[np.float64]
+
+_ROUNDING = 1e-3  # Tables and containers often round times to a millisecond.
+
+
+class Span(NamedTuple):
+    """The part of a video that frames may come from. A frame at `end` is outside it."""
+
+    start: float = 0.0
+    end: float = math.inf
+
+    def cut(self, times: Times) -> Times:
+        """The frames in the span. If it falls between two frames, the one that is showing."""
+        first, stop = np.searchsorted(times, [self.start - _ROUNDING, self.end - _ROUNDING]).tolist()
+        return times[first:stop] if first < stop else times[max(first - 1, 0) :][:1]
+
+    def check(self, video: Video) -> None:
+        """Raise if the video is over before the span starts."""
+        if self.start > 0 and self.start > video.last:
+            _check_reached(video, self.start, "The span starts at")
+
+
+class Choice(NamedTuple):
+    """One clip: its frames' times, and the stretch of sound that goes with them."""
+
+    times: Times
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """Frames that follow each other at a stride or at a rate. See `sl.video.clip`."""
+
+    frames: int
+    stride: int
+    fps: float | None
+    start: str | float
+    pad: bool
+
+    def choose(self, video: Video, span: Span, count: int, seed: int) -> list[Choice]:
+        """`count` clips."""
+        span.check(video)
+        seeds = [derive(seed, number) if number else derive(seed) for number in range(count)]
+        shares = np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
+        if video.is_listed:
+            times = span.cut(video.times())
+            return [self._from(times, self._first(times, span, *each)) for each in zip(seeds, shares)]
+        if self.start == "random":
+            shares = uniform(np.array(seeds, np.uint64)).tolist()
+        return [self._near(video, span, share) for share in shares]
+
+    def _fitting(self, times: Times) -> int:
+        """At how many of the first frames a whole clip can start."""
+        if self.fps is None:
+            return len(times) - (self.frames - 1) * self.stride
+        return int(np.searchsorted(times, _end(times) - (self.frames - 1) / self.fps))
+
+    def _first(self, times: Times, span: Span, seed: int, share: float) -> int:
+        if isinstance(self.start, str):
+            starts = max(self._fitting(times), 1)
+            return seed % starts if self.start == "random" else int((starts - 1) * share)
+        if (instant := span.start + self.start) > _end(times) and self.start:
+            raise DataError(f"The clip starts at {instant} s, but the last frame is at {times[-1]:.3f} s.")
+        return int(_nearest(times, instant))
+
+    def _near(self, video: Video, span: Span, share: float) -> Choice:
+        """Where frames cannot be counted without reading them, a start is chosen in time, and only its part is read."""
+        pace = _pace(_around(video, 0, 0))
+        length = (self.frames - 1) * (1 / self.fps if self.fps else self.stride * pace)
+        if isinstance(self.start, str):
+            end = min(span.end - pace, video.last)
+            # Half a frame more at each side, so that the first and the last start are as likely as the others.
+            instant = max(span.start + share * (max(end - span.start - length, 0) + pace) - pace / 2, span.start)
+        else:
+            instant = span.start + self.start
+        margin = 0.0
+        while True:
+            early, late = min(instant, span.end) - margin, instant + length + margin
+            times = span.cut(_around(video, max(early, span.start), min(late, span.end)))
+            fitting, first = self._fitting(times), int(_nearest(times, instant))
+            if first < fitting and instant <= _end(times):
+                return self._from(times, first)
+            if late >= min(span.end, video.last):
+                if not isinstance(self.start, str):
+                    return self._from(times, self._first(times, span, 0, 0))
+                if fitting > 0 or early <= span.start:
+                    return self._from(times, max(min(first, fitting - 1), 0))
+            margin = 2 * margin + length / 4 + max(pace, _ROUNDING)  # Frames are sparser here than at the start.
+
+    def _from(self, times: Times, first: int) -> Choice:
+        if first >= self._fitting(times) and not self.pad:
+            raise DataError(
+                f"The video, with its last frame at {times[-1]:.3f} s, ends before the clip does. "
+                "Pass pad=True to repeat the last."
+            )
+        steps, start = np.arange(self.frames), float(times[first])
+        if self.fps is not None:
+            return Choice(times[_nearest(times, start + steps / self.fps)], start, self.frames / self.fps)
+        covered = times[first : first + self.frames * self.stride + 1]
+        pace = _pace(covered if len(covered) > 1 else times[-2:])
+        chosen = times[np.minimum(first + steps * self.stride, len(times) - 1)]
+        return Choice(chosen, start, self.frames * self.stride * pace)
+
+
+def evenly(video: Video, span: Span, frames: int, seed: int | None) -> Choice:
+    """A frame from each of `frames` equal parts: its middle one, or with a seed any."""
+    span.check(video)
+    end = max(min(span.end, video.last), span.start)
+    steps = np.arange(frames)
+    shares = (steps + (0.5 if seed is None else uniform(spread(derive(seed), steps)))) / frames
+    instants = span.start + shares * (end - span.start)
+    times = span.cut(video.times([(instant, instant) for instant in instants.tolist()]))
+    seconds = (span.end if math.isfinite(span.end) else end) - span.start
+    return Choice(times[_nearest(times, instants)], span.start, seconds)
+
+
+def nearest_to(video: Video, wanted: Sequence[float], tolerance: float | None) -> Choice:
+    """The frame nearest to each instant."""
+    instants = np.array(wanted, np.float64)
+    times = video.times([(max(instant, 0), max(instant, 0)) for instant in sorted(set(wanted))])
+    chosen = times[_nearest(times, instants)]
+    if tolerance is not None:
+        worst = int(np.abs(chosen - instants).argmax())
+        if abs(chosen[worst] - instants[worst]) > tolerance:
+            raise DataError(
+                f"No frame is within {tolerance} s of {instants[worst]:.4f} s: the nearest is at "
+                f"{chosen[worst]:.4f} s. Check that the times belong to this video, or pass a larger tolerance."
+            )
+    elif instants.min() < -_ROUNDING:
+        raise DataError(f"A frame is wanted at {instants.min():.3f} s, but times count from the first frame, at 0.")
+    elif instants.max() > times[-1]:
+        _check_reached(video, float(instants.max()), "A frame is wanted at")
+    return Choice(chosen, float(chosen.min()), float(np.ptp(instants)) + _pace(np.unique(instants)))
+
+
+def _check_reached(video: Video, instant: float, what: str) -> None:
+    """The last frame is taken to show for as long as the one before it."""
+    if instant > video.last + _pace(_around(video, video.last, video.last)[-2:]) + _ROUNDING:
+        raise DataError(f"{what} {instant:.3f} s, but the last frame is at {video.last:.3f} s.")
+
+
+def _around(video: Video, start: float, end: float) -> Times:
+    """The frames between two instants and one more on each side. `Video.times` may give others, with gaps."""
+    times = video.times([(start, end)])
+    return times[max(int(np.searchsorted(times, start)) - 1, 0) : int(np.searchsorted(times, end, "right")) + 1]
+
+
+def _nearest(times: Times, instants: Times | float) -> NDArray[np.intp]:
+    return np.asarray(np.searchsorted((times[1:] + times[:-1]) / 2, instants))
+
+
+def _pace(times: Times) -> float:
+    """The mean time from one frame to the next."""
+    return float(times[-1] - times[0]) / max(len(times) - 1, 1)
+
+
+def _end(times: Times) -> float:
+    """Up to here, an instant is nearest to one of these frames."""
+    return float(times[-1]) + _pace(times[-2:]) / 2 + 1e-6
