@@ -208,7 +208,8 @@ class JoinedRows(Joined):
         own = parts[[each.part for each in divided.stretches]]
         super().__init__(divided, name, fields, alignment, own, shards)
         firsts = np.cumsum([0, *alignment.footer["parts"]["rows"]], dtype=np.int64)
-        self._starts, self._length = firsts[own] + [each.earlier for each in divided.stretches], int(firsts[-1])
+        earlier = np.array([each.earlier for each in divided.stretches], np.int64)
+        self._starts, self._length = firsts[own] + earlier, int(firsts[-1])
         self.missing = np.zeros(len(own), np.int64)
 
 
