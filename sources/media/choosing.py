@@ -17,6 +17,8 @@ from shardline.sources.media.tracks import Video
 Times = NDArray[np.float64]
 
 _ROUNDING = 1e-3  # Tables and containers often round times to a millisecond.
+_LISTED_CLIPS = 4  # The frames of a span that is this many clips long are listed, even if that means reading them.
+_DRAWS = 8
 
 
 class Span(NamedTuple):
@@ -59,12 +61,12 @@ class Run:
         span.check(video)
         seeds = [derive(seed, number) if number else derive(seed) for number in range(count)]
         shares = np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
-        if video.is_listed:
-            times = span.cut(video.times())
-            return [self._from(times, self._first(times, span, *each)) for each in zip(seeds, shares)]
-        if self.start == "random":
-            shares = uniform(np.array(seeds, np.uint64)).tolist()
-        return [self._near(video, span, share) for share in shares]
+        if not video.is_listed:
+            length, end = self._rough_length(video), min(span.end, video.last)
+            if end - span.start > _LISTED_CLIPS * length:
+                return [self._in_time(video, span, length, *each) for each in zip(seeds, shares)]
+        times = span.cut(video.times() if video.is_listed else _around(video, span.start, end))
+        return [self._from(times, self._first(times, span, *each)) for each in zip(seeds, shares)]
 
     def _fitting(self, times: Times) -> int:
         """At how many of the first frames a whole clip can start."""
@@ -80,29 +82,45 @@ class Run:
             raise DataError(f"The clip starts at {instant} s, but the last frame is at {times[-1]:.3f} s.")
         return int(_nearest(times, instant))
 
-    def _near(self, video: Video, span: Span, share: float) -> Choice:
+    def _rough_length(self, video: Video) -> float:
+        """A clip's seconds, at the pace of the video's first frames."""
+        if self.fps is not None:
+            return self.frames / self.fps
+        gaps = np.diff(video.times([(0, 0)]))
+        return self.frames * self.stride * max(float(np.median(gaps)) if len(gaps) else 0, _ROUNDING)
+
+    def _in_time(self, video: Video, span: Span, length: float, seed: int, share: float) -> Choice:
         """Where frames cannot be counted without reading them, a start is chosen in time, and only its part is read."""
-        pace = _pace(_around(video, 0, 0))
-        length = (self.frames - 1) * (1 / self.fps if self.fps else self.stride * pace)
-        if isinstance(self.start, str):
-            end = min(span.end - pace, video.last)
-            # Half a frame more at each side, so that the first and the last start are as likely as the others.
-            instant = max(span.start + share * (max(end - span.start - length, 0) + pace) - pace / 2, span.start)
+        seconds = min(span.end, video.last) - span.start
+        if self.start == "random":
+            instants = span.start + seconds * uniform(spread(seed, np.arange(_DRAWS)))
+        elif self.start == "center":
+            instants = np.array([span.start + (seconds if share == 1 else share * (seconds - length))])
         else:
-            instant = span.start + self.start
-        margin = 0.0
+            instants = np.array([span.start + float(self.start)])
+        for instant in instants.tolist():  # A start that is too late for the clip is drawn again.
+            times = self._reach(video, span, instant, length)
+            # A drawn instant takes the frame that is showing, so that the first is as likely as the others.
+            showing = max(int(np.searchsorted(times, instant, "right")) - 1, 0)
+            first = showing if self.start == "random" else int(_nearest(times, instant))
+            if first < self._fitting(times):
+                break
+        if not isinstance(self.start, str):
+            return self._from(times, self._first(times, span, seed, share))
+        return self._from(times, max(min(first, self._fitting(times) - 1), 0))
+
+    def _reach(self, video: Video, span: Span, instant: float, length: float) -> Times:
+        """Enough frames for a clip from `instant`, or else for the span's last clip."""
+        end = min(span.end, video.last)
+        early = late = min(instant, end)
         while True:
-            early, late = min(instant, span.end) - margin, instant + length + margin
-            times = span.cut(_around(video, max(early, span.start), min(late, span.end)))
-            fitting, first = self._fitting(times), int(_nearest(times, instant))
-            if first < fitting and instant <= _end(times):
-                return self._from(times, first)
-            if late >= min(span.end, video.last):
-                if not isinstance(self.start, str):
-                    return self._from(times, self._first(times, span, 0, 0))
-                if fitting > 0 or early <= span.start:
-                    return self._from(times, max(min(first, fitting - 1), 0))
-            margin = 2 * margin + length / 4 + max(pace, _ROUNDING)  # Frames are sparser here than at the start.
+            late = min(late + length, end)
+            times = span.cut(_around(video, early, late))
+            fitting = self._fitting(times)
+            if _nearest(times, instant) < fitting or (late >= end and (fitting > 0 or early <= span.start)):
+                return times
+            early = max(early - length, span.start) if late >= end else early
+            length *= 2
 
     def _from(self, times: Times, first: int) -> Choice:
         if first >= self._fitting(times) and not self.pad:
