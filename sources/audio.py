@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import math
+import numbers
 import operator
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,22 +16,22 @@ from numpy.typing import NDArray
 
 from shardline.sources.codecs.arrays import as_array
 from shardline.sources.codecs.decoder import Decoder
+from shardline.sources.codecs.parameters import field_seconds, unfilled
 from shardline.sources.codecs.stacks import Room
-from shardline.sources.errors import UsageError
+from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
-from shardline.sources.hashing import Seeds
+from shardline.sources.hashing import Seeds, derive
 from shardline.sources.limits import Limits
-from shardline.sources.media.ffmpeg import opened
-from shardline.sources.media.lengths import ogg_pages
+from shardline.sources.media.excerpts.recordings import Recording, on_clock, with_recording
+from shardline.sources.media.lengths import ogg_checksum, ogg_pages
 from shardline.sources.media.lossless import read_plain
-from shardline.sources.media.sound import read
-from shardline.sources.storage.lazy import Encoded, read_range, size_of
+from shardline.sources.media.sound import averaged, read
+from shardline.sources.storage.lazy import Encoded
 
-__all__ = ["Audio", "waveform"]
+__all__ = ["Audio", "segment", "waveform"]
 
 _BLOCK = 1 << 16
 _LOSSY = {"mp3": ("MP3", "MPEG_LAYER_III"), "ogg": ("OGG", "VORBIS"), "opus": ("OGG", "OPUS")}
-_MIRRORED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class Audio(NamedTuple):
@@ -65,6 +66,133 @@ def waveform(sample_rate: int | None = None, mono: bool = False, *, seconds: flo
     return Waveform(sample_rate, mono, seconds)
 
 
+def segment(
+    duration: float | str | None = None,
+    *,
+    offset: float | str = "random",
+    end: float | str | None = None,
+    within: tuple[float | str, float | str] | None = None,
+    sample_rate: int | None = None,
+    mono: bool = False,
+    pad: bool = True,
+    exact: bool = True,
+) -> Decoder:
+    """Decode a part of a sound to an `Audio` pair, by seeking. It equals the same slice of what `waveform` gives.
+
+    Times are seconds, rounded to the nearest sample of the result. A string in their place names a field of the
+    sample, such as "start" or "json.start". Of a lazy field, only the header and the part are fetched.
+
+    Args:
+        duration: The length. With neither this nor `end`, the segment reaches to the end.
+        offset: The start. "random" draws from the sample's seed, among the starts at which the segment fits.
+            An offset past the end is an error.
+        end: In place of `duration`, where the segment stops.
+        within: A start and an end, to take only that span of the sound. `offset` and `end` count from its start.
+        sample_rate: Resample to this rate. None keeps each file's own.
+        mono: Average the channels, and drop their axis.
+        pad: Where the sound or the span ends before the segment does, add silence. If false, that is an error.
+        exact: AAC and AC-3 may fill some bands with noise that depends on all that went before. If true, such a
+            sound is decoded from its start. If false, it is sought, and those bands get other noise.
+
+    Example:
+        >>> sl.audio.segment(10, within=("start", "end"), sample_rate=16_000, mono=True).is_random
+        True
+    """
+    if within is not None and not (isinstance(within, tuple | list) and len(within) == 2):
+        raise UsageError(f"within must be a start and an end, as seconds or fields' names, not {within!r}.")
+    if duration is not None and end is not None:
+        raise UsageError(f"Pass a duration or an end, not duration={duration!r} and end={end!r}.")
+    if sample_rate is not None and not (isinstance(sample_rate, numbers.Integral) and sample_rate > 0):
+        raise UsageError(f"sample_rate must be a whole number from 1 up or None, not {sample_rate!r}.")
+    if offset == "random" and duration is None:
+        if end is not None or within is None:
+            raise UsageError("A segment at a random offset needs a duration. Pass one, or offset=, or within=.")
+        offset = 0
+    if offset is None:
+        raise UsageError("offset must be 'random', seconds or a field's name, not None.")
+    start, stop = within or (None, None)
+    times = _Times(None if offset == "random" else offset, duration, end, start, stop)
+    if problem := times.problem():
+        raise UsageError(f"{problem}.")
+    return Segment(times, sample_rate and int(sample_rate), mono, pad, exact)
+
+
+class _Times(NamedTuple):
+    """Each is seconds, a field's name, or None."""
+
+    offset: Any
+    duration: Any
+    end: Any
+    span_start: Any
+    span_end: Any
+
+    def problem(self) -> str | None:
+        known = {name: value for name, value in self._asdict().items() if not isinstance(value, str | None)}
+        for name, value in known.items():
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e12):
+                return f"A segment's {name.replace('_', ' ')} must be seconds from 0 up, not {value!r}"
+        if known.get("duration") == 0:
+            return "A segment's duration must be more than 0"
+        for what, first, last in (("segment", "offset", "end"), ("span", "span_start", "span_end")):
+            if known.get(last, math.inf) <= known.get(first, 0):
+                return f"A {what} must end after it starts, not at {known[last]} s"
+        return None
+
+
+@dataclass(frozen=True)
+class Segment(Decoder):
+    times: _Times
+    sample_rate: int | None
+    mono: bool
+    pad: bool
+    exact: bool
+
+    @property
+    def is_random(self) -> bool:
+        return self.times.offset is None
+
+    @property
+    def reads_ranges(self) -> bool:
+        return True
+
+    @property
+    def reads_fields(self) -> bool:
+        return any(isinstance(time, str) for time in self.times)
+
+    def given(self, sample: Mapping[str, Any]) -> Decoder:
+        times = _Times(*(float(field_seconds(sample, time)) if isinstance(time, str) else time for time in self.times))
+        if problem := times.problem():
+            raise DataError(f"{problem}. Check the fields {[time for time in self.times if isinstance(time, str)]}.")
+        return replace(self, times=times)
+
+    def decode(self, data: Encoded, seed: int, limits: Limits) -> Audio:
+        for time in self.times:
+            if isinstance(time, str):
+                raise unfilled(time)
+        return with_recording(data, limits, partial(self._cut, seed), self.sample_rate, self.mono, self.exact)
+
+    def _cut(self, seed: int, sound: Recording) -> Audio:
+        rate, (offset, duration, end, start, stop) = sound.rate, self.times
+        start = start or 0
+        low, high = round(start * rate), sound.length if stop is None else min(round(stop * rate), sound.length)
+        ending = f"the {'sound' if high == sound.length else 'span'} ends at {high / rate:.3f} s"
+        if offset is None:
+            first = low + derive(seed) % max(high - low - round(duration * rate) + 1, 1)
+        else:
+            first = round((start + offset) * rate)
+        if first >= high and first:
+            raise DataError(f"The segment starts at {first / rate:.3f} s, but {ending}. Are the times seconds?")
+        if duration is not None:
+            count = round(duration * rate)
+        elif end is not None or stop is not None:
+            count = round((stop if end is None else start + end) * rate) - first
+        else:
+            count = high - first
+        if first + count > high and not self.pad:
+            raise DataError(f"The segment ends at {(first + count) / rate:.3f} s, but {ending}. Pass pad=True.")
+        return Audio(sound.part(first, high, count), rate)
+
+
 @dataclass(frozen=True)
 class Waveform(Decoder):
     sample_rate: int | None
@@ -83,20 +211,11 @@ class Waveform(Decoder):
 
     def between(self, data: Encoded, start: float, duration: float, limits: Limits) -> Audio:
         """The sound from `start` on the container's clock, on which a video's frames lie too. Gaps are silent."""
-        whole = read_range(data, 0, size_of(data))
-        with opened(whole, "audio") as (_, stream):
-            start -= float((stream.start_time or 0) * stream.time_base)
-        samples, rate = Waveform(self.sample_rate, self.mono, None).decode(whole, 0, limits)
-        first, count = round(start * rate), round((self.seconds or duration) * rate)
-        fitted = np.zeros((*samples.shape[:-1], count), np.float32)
-        part = samples[..., max(first, 0) : max(first + count, 0)]
-        fitted[..., max(-first, 0) :][..., : part.shape[-1]] = part
-        return Audio(fitted, rate)
+        return Audio(*on_clock(data, start, self.seconds or duration, self.sample_rate, self.mono, limits))
 
     def _finished(self, samples: NDArray[np.float32], rate: int, limits: Limits) -> Audio:
         if self.mono:
-            # The sum's rounding depends on how the channels lie in memory.
-            samples = samples[:, 0] if samples.shape[1] == 1 else np.ascontiguousarray(samples).mean(1, np.float32)
+            samples = averaged(samples)
         if self.sample_rate not in (None, rate):
             wanted = self.sample_rate or rate
             limits.check("field_bytes", int(samples.nbytes * wanted / rate), "The sound, resampled")
@@ -151,7 +270,5 @@ def _narrowed(samples: NDArray[Any]) -> NDArray[Any]:
 def _clear_serial_number(data: bytearray) -> None:
     """libsndfile draws an Ogg stream's serial number from the clock."""
     for start, stop in ogg_pages(data):
-        data[start + 14 : start + 18] = data[start + 22 : start + 26] = bytes(4)
-        # Ogg's checksum is zlib's with the bits in the other order, and with no inversions.
-        checksum = zlib.crc32(data[start:stop].translate(_MIRRORED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
-        data[start + 22 : start + 26] = checksum.to_bytes(4, "big").translate(_MIRRORED_BITS)
+        data[start + 14 : start + 18] = bytes(4)
+        data[start + 22 : start + 26] = ogg_checksum(data[start:stop])

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Literal, NamedTuple
 
 from shardline.sources.errors import DataError
 from shardline.sources.media.mp3 import after_id3
+from shardline.sources.media.sparse import Sliced
 
 _FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _FLAC_BLOCKS = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << shift for shift in range(8))]
@@ -17,6 +20,7 @@ _CONTAINERS = (b"OggS", b"RIFF", b"RIFX", b"RF64", b"BW64", b"riff", b"FORM", b"
 _TAGS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
 # A program that writes to a pipe cannot go back to fill in a size. It declares 0, or a size past this.
 _PIPED = 0x7E000000
+_MIRRORED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def parts(data: bytes) -> Iterator[bytes]:
@@ -50,6 +54,13 @@ def ogg_pages(data: bytes | bytearray) -> Iterator[tuple[int, int]]:
         segments = sum(data[table - 1 : table])
         stop = table + segments + sum(data[table : table + segments])
         yield start, stop
+
+
+def ogg_checksum(page: bytes | bytearray) -> bytes:
+    """What bytes 22 to 26 of a page should hold."""
+    # It is zlib's with the bits in the other order, and with no inversions.
+    checksum = zlib.crc32((page[:22] + bytes(4) + page[26:]).translate(_MIRRORED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4, "big").translate(_MIRRORED_BITS)
 
 
 def ogg_understates(data: bytes) -> bool:
@@ -87,9 +98,18 @@ class _Chunk(NamedTuple):
     order: Literal["little", "big"]
     extra: int = 0  # bytes before `start` that the field counts too
     file_size: int = 0  # as stated, in the formats that do
+    description: slice = slice(0)  # the contents of a WAV's `fmt ` chunk
 
 
-def _samples_chunk(data: bytes) -> _Chunk | None:
+def wav_parts(data: Sliced) -> tuple[bytes, int, int] | None:
+    """A WAV's format, and where its samples truly start and stop. None if it is no WAV, or is several."""
+    chunk = _samples_chunk(data)
+    if chunk is None or chunk.order != "little" or _next_file(data, chunk):
+        return None
+    return data[chunk.description], chunk.start, len(data) if _is_open_ended(data, chunk) else chunk.start + chunk.size
+
+
+def _samples_chunk(data: Sliced) -> _Chunk | None:
     magic = data[:4]
     order: Literal["little", "big"] = "little" if magic in (b"RIFF", b"RF64", b"BW64", b"riff") else "big"
     if magic == b".snd":
@@ -103,7 +123,7 @@ def _samples_chunk(data: bytes) -> _Chunk | None:
         at, name, width, padding = 8, 4, 8, 1
     else:
         return None
-    extra = name + width if magic == b"riff" else 0
+    extra, description = name + width if magic == b"riff" else 0, slice(0)
     while (start := at + name + width) <= len(data):
         field = slice(at + name, start)
         if data[at : at + 4] in (b"data", b"SSND"):
@@ -111,26 +131,34 @@ def _samples_chunk(data: bytes) -> _Chunk | None:
             if data[12:16] == b"ds64":  # RF64 keeps its sizes in a chunk of their own.
                 field, whole = slice(28, 36), int.from_bytes(data[20:28], order) + 8
             size = max(int.from_bytes(data[field], order) - extra, 0)
-            return _Chunk(start, size, field, order, extra, whole)
+            return _Chunk(start, size, field, order, extra, whole, description)
         size = max(int.from_bytes(data[field], order) - extra, 0)
+        if data[at : at + 4] == b"fmt ":
+            description = slice(start, start + min(size, 40))
         at = start + size + -size % padding
     if data[at : at + 4] in (b"data", b"SSND"):
         raise DataError("The sound file is cut short: it ends before its samples begin.")
     return None
 
 
-def _next_file(data: bytes, chunk: _Chunk) -> int:
+def _next_file(data: Sliced, chunk: _Chunk) -> int:
     """Where another file of the same format starts, or 0."""
     stop = max(chunk.start + chunk.size, chunk.file_size)
     return stop if data[stop : stop + 4] == data[:4] else 0
 
 
+def _is_open_ended(data: Sliced, chunk: _Chunk) -> bool:
+    """Whether the samples reach to the end of the file, and their stated size is false."""
+    if (stop := chunk.start + chunk.size) <= len(data):
+        return _goes_on(data, stop, chunk)
+    if chunk.size < (_PIPED if chunk.field.stop - chunk.field.start == 4 else 1 << 62):
+        raise DataError(f"The sound file is cut short: it has {len(data):,} of {stop:,} bytes.")
+    return True
+
+
 def _measured_chunks(data: bytes, chunk: _Chunk) -> bytes:
     stop, width = chunk.start + chunk.size, chunk.field.stop - chunk.field.start
-    if stop > len(data):
-        if chunk.size < (_PIPED if width == 4 else 1 << 62):
-            raise DataError(f"The sound file is cut short: it has {len(data):,} of {stop:,} bytes.")
-    elif not _goes_on(data, stop, chunk):
+    if not _is_open_ended(data, chunk):
         return data[: stop + -stop % 8] if chunk.extra else data  # libsndfile reads a Wave64 to the last byte.
     size = min(len(data) - chunk.start + chunk.extra, 256**width - 1)
     mended = bytearray(data)
@@ -140,7 +168,7 @@ def _measured_chunks(data: bytes, chunk: _Chunk) -> bytes:
     return bytes(mended)
 
 
-def _goes_on(data: bytes, stop: int, chunk: _Chunk) -> bool:
+def _goes_on(data: Sliced, stop: int, chunk: _Chunk) -> bool:
     """Whether samples follow their stated end, and not a chunk, a tag or padding."""
     for at in (stop, stop + chunk.size % 2, stop + -chunk.size % 8):
         size_at = at + (16 if chunk.extra else 8 if data[:4] == b"caff" else 4)
@@ -153,7 +181,8 @@ def _goes_on(data: bytes, stop: int, chunk: _Chunk) -> bool:
     # Stray bytes are not sound. The rest is if the file's size counts it, or if a writer declared its first block only.
     rest = len(data) - stop
     is_owned = len(data) <= chunk.file_size or rest >= 4 * chunk.size
-    return rest >= 1024 and is_owned and data.count(0, stop) < rest
+    pieces = (data[at : at + (1 << 14)] for at in range(stop, len(data), 1 << 14))
+    return rest >= 1024 and is_owned and any(piece.strip(b"\0") for piece in pieces)
 
 
 def _measured_flac(data: bytes) -> bytes:
@@ -162,14 +191,14 @@ def _measured_flac(data: bytes) -> bytes:
     while not is_last and at < len(data):
         is_last, at = data[at] > 127, at + 4 + int.from_bytes(data[at + 1 : at + 4], "big")
     block, fields = int.from_bytes(data[10:12], "big"), int.from_bytes(data[18:26], "big")
-    stated, first = fields % (1 << 36), _flac_frame(data, at, block)
+    stated, first = fields % (1 << 36), flac_frame(data, at, block)
     if first is None:
         return data
     # Compressed samples may look like a frame's header. A true one ends the stated count, or continues another.
     later: dict[int, range] = {}
     last, end = first, len(data)
     while (end := data.rfind(data[at : at + 2], at, end)) >= 0:
-        if frame := _flac_frame(data, end, block):
+        if frame := flac_frame(data, end, block):
             if frame.stop in later or frame.stop - first.start == stated:
                 last = later.get(frame.stop, frame)
                 break
@@ -183,7 +212,7 @@ def _measured_flac(data: bytes) -> bytes:
     return data[:18] + (fields - stated + count).to_bytes(8, "big") + data[26:]
 
 
-def _flac_frame(data: bytes, at: int, block: int) -> range | None:
+def flac_frame(data: bytes, at: int, block: int) -> range | None:
     """The numbers of the samples in the frame at `at`, if a frame's header is there."""
     header = data[at : at + 16].ljust(16, b"\0")
     # The frame's number is written as UTF-8 writes a character: leading ones count the bytes.
@@ -196,10 +225,22 @@ def _flac_frame(data: bytes, at: int, block: int) -> range | None:
     size_code, rate_code = divmod(header[2], 16)
     width = {6: 1, 7: 2}.get(size_code, 0)
     size = _FLAC_BLOCKS[size_code] or int.from_bytes(header[end : end + width], "big") + 1
-    checksum = 0
-    for byte in header[: end + width + {12: 1, 13: 2, 14: 2}.get(rate_code, 0) + 1]:
-        checksum ^= byte
-        for _ in range(8):
-            checksum = (checksum << 1) ^ (0x107 if checksum & 0x80 else 0)
+    checksum = crc8(header[: end + width + {12: 1, 13: 2, 14: 2}.get(rate_code, 0) + 1])
     start = number * block if header[1] == 0xF8 else number
     return None if checksum else range(start, start + size)
+
+
+def crc8(header: bytes) -> int:
+    """The checksum of a FLAC frame's header."""
+    checksum, table = 0, _crc8_table()
+    for byte in header:
+        checksum = table[checksum ^ byte]
+    return checksum
+
+
+@cache
+def _crc8_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [(value << 1) ^ (0x107 if value & 0x80 else 0) for value in table]
+    return table

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from shardline.sources.errors import DataError
+from shardline.sources.media.sparse import Sliced
 
 # Kilobits a second for each code from 1 up, by whether the frame is MPEG-1 and by its layer.
 _LOW_RATES = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
@@ -20,10 +21,12 @@ _BIT_RATES = {
     (False, 3): _LOW_RATES,
 }
 _LANDMARK = re.compile(rb"ID3[\2-\4]\0|\xff(?=[\xe2-\xff])")
-_XING = re.compile(rb"(?s)(?:Xing|Info)\0\0\0([\1\3\5\7\x09\x0b\x0d\x0f])(....)(....)")
+XING = re.compile(rb"(?s)(?:Xing|Info)\0\0\0([\1\3\5\7\x09\x0b\x0d\x0f])(....)(....)")
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
+    """A frame's bytes, its samples, and their rate."""
+
     size: int
     samples: int
     rate: int
@@ -38,13 +41,13 @@ class Mp3:
 
     def __init__(self, data: bytes) -> None:
         self.data, self.starts = data, _frame_starts(data)
-        self.header = _XING.search(data, self.starts[0], self.starts[0] + 64) if self.starts else None
+        self.header = XING.search(data, self.starts[0], self.starts[0] + 64) if self.starts else None
         self.stated = int.from_bytes(self.header[2], "big") if self.header else 0
         if self.header and self.stated >= len(self.starts) - 1:
             self._check_whole(self.header, 0)
         else:  # Each of several joined files may have a header.
             for number, start in enumerate(self.starts):
-                if header := _XING.search(data, start, start + 64):
+                if header := XING.search(data, start, start + 64):
                     self._check_whole(header, number)
 
     def _check_whole(self, header: re.Match[bytes], number: int) -> None:
@@ -74,33 +77,33 @@ class Mp3:
         runs = []
         for _, starts in itertools.groupby(self.starts, lambda start: self._kind(start).rate):
             frames = [self.data[start : start + self._kind(start).size] for start in starts]
-            if header := _XING.search(first := frames[0], 0, 64):  # FFmpeg drops samples where this count ends.
+            if header := XING.search(first := frames[0], 0, 64):  # FFmpeg drops samples where this count ends.
                 frames[0] = first[: header.start(2)] + (len(frames) - 1).to_bytes(4, "big") + first[header.end(2) :]
             runs.append(b"".join(frames))
         return runs
 
-    def _kind(self, start: int) -> _Kind:
-        return _kinds()[self.data[start : start + 3]]
+    def _kind(self, start: int) -> Kind:
+        return frame_kinds()[self.data[start : start + 3]]
 
 
-def after_id3(data: bytes, at: int = 0) -> int:
+def after_id3(data: Sliced, at: int = 0) -> int:
     """Where the ID3 tags at `at` end, if there are any."""
     while data.startswith(b"ID3", at):
         at += 10 + sum(byte << shift for byte, shift in zip(data[at + 6 : at + 10], (21, 14, 7, 0)))
     return at
 
 
-def starts_with_frames(data: bytes, at: int) -> bool:
+def starts_with_frames(data: Sliced, at: int) -> bool:
     """Whether frames start at `at`. Other bytes can look like one frame's header, but hardly like four in step."""
     for number in range(4):
-        if (kind := _kinds().get(data[at : at + 3])) is None:
+        if (kind := frame_kinds().get(data[at : at + 3])) is None:
             return number > 0 and at == len(data)
         at += kind.size
     return True
 
 
 def _frame_starts(data: bytes) -> list[int]:
-    kinds, starts, at = _kinds(), [], after_id3(data)
+    kinds, starts, at = frame_kinds(), [], after_id3(data)
     while True:
         while (kind := kinds.get(data[at : at + 3])) and at + kind.size <= len(data):
             starts.append(at)
@@ -119,7 +122,7 @@ def _frame_starts(data: bytes) -> list[int]:
 
 
 @cache
-def _kinds() -> dict[bytes, _Kind]:
+def frame_kinds() -> dict[bytes, Kind]:
     """What the first three bytes of a frame say of it."""
     kinds = {}
     for (version, divisor), layer in itertools.product({3: 1, 2: 2, 0: 4}.items(), (1, 2, 3)):
@@ -130,5 +133,5 @@ def _kinds() -> dict[bytes, _Kind]:
                     second = 0xE0 | version << 3 | (4 - layer) << 1 | unchecked
                     third = code << 4 | rate_code << 2 | padded << 1 | private
                     size = (samples * kilobits * 125 // rate // slot + padded) * slot
-                    kinds[bytes((0xFF, second, third))] = _Kind(size, samples, rate)
+                    kinds[bytes((0xFF, second, third))] = Kind(size, samples, rate)
     return kinds

@@ -57,22 +57,23 @@ def _decode(data: bytes, limits: Limits) -> Iterator[Sound]:
             if file.subtype.startswith("MPEG") and mp3 is None:  # after other bytes, or inside a WAV
                 mp3 = Mp3(data)
             if not (file.format == "OGG" and ogg_understates(data)):
-                sound = _with_libsndfile(file, limits)
+                sound = with_libsndfile(file, limits)
     if mp3 and (sound is None or mp3.exceeds(len(sound[0]))):
         for run in mp3.runs() or [data]:
-            yield from _with_ffmpeg(run)
+            yield from with_ffmpeg(run)
     elif sound is None:
-        yield from _with_ffmpeg(data)
+        yield from with_ffmpeg(data)
     else:
         yield sound
 
 
-def _with_libsndfile(file: Any, limits: Limits) -> Sound:
+def with_libsndfile(file: Any, limits: Limits, most: int = _UNKNOWN_LENGTH) -> Sound:
+    """The samples of an open `SoundFile`, or the first `most` of an MP3's."""
     if file.frames > _UNKNOWN_LENGTH:
         raise DataError(f"The {file.format} file is cut short.")
-    limits.check("field_bytes", file.frames * file.channels * 4, "The sound, decoded")
+    limits.check("field_bytes", min(file.frames, most) * file.channels * 4, "The sound, decoded")
     try:
-        samples = file.read(file.frames, dtype="float32", always_2d=True)
+        samples = file.read(min(file.frames, most), dtype="float32", always_2d=True)
     except require("soundfile", "audio").LibsndfileError as error:
         raise DataError(f"The {file.format} file is cut short or damaged: {error.error_string}") from None
     if len(samples) < file.frames and not file.subtype.startswith("MPEG"):  # An MP3's length may be an estimate.
@@ -80,27 +81,52 @@ def _with_libsndfile(file: Any, limits: Limits) -> Sound:
     return samples, file.samplerate
 
 
-def _with_ffmpeg(data: bytes) -> Iterator[Sound]:
+def with_ffmpeg(data: bytes) -> Iterator[Sound]:
+    """The sound, a frame at a time."""
     if data[-128:-125] == b"TAG" and data.startswith((_AC3, b"wvpk")):  # FFmpeg takes this tag for damage in these.
         data = data[:-128]
     with opened(data, "audio") as (file, stream):
-        if stream.codec_context.name in _CHECKED:
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        verify_checksums(stream.codec_context)
         is_empty, sizes = True, (0, 0)
         packers: dict[Any, Any] = {}
         for packet in file.demux(stream):
-            # Bare samples come in packets of any size, so a short one is no sign of a cut.
-            if packet.is_corrupt and not stream.codec_context.name.startswith("pcm_"):
-                raise DataError("The sound is cut short or damaged: a packet is incomplete.")
+            check_packet(packet, stream)
             # FFmpeg hides the loss in a last AC-3 frame that is short. Whole ones differ by 2 bytes at most.
             if data.startswith(_AC3) and not packet.size and sizes[-1] < sizes[0] - 2:
                 raise DataError("The AC-3 file is cut short.")
             sizes = (sizes[-1], packet.size)
             for frame in packet.decode():
                 is_empty = False
-                yield _as_floats(_readable(frame, packers)), frame.sample_rate
+                yield samples_of(frame, packers), frame.sample_rate
     if is_empty:
         raise DataError(f"The file has no sound. It starts {data[:12]!r}.")
+
+
+def verify_checksums(codec: Any) -> None:
+    """Have an FFmpeg decoder that is not open yet raise on a wrong checksum."""
+    if codec.name in _CHECKED:
+        codec.options = {"err_detect": "crccheck+explode"}
+
+
+def check_packet(packet: Any, stream: Any) -> Any:
+    """`packet`, unless a part of it is missing."""
+    # Bare samples come in packets of any size, so a short one is no sign of a cut.
+    if packet.is_corrupt and not stream.codec_context.name.startswith("pcm_"):
+        raise DataError("The sound is cut short or damaged: a packet is incomplete.")
+    return packet
+
+
+def samples_of(frame: Any, packers: dict[Any, Any]) -> NDArray[np.float32]:
+    """An FFmpeg frame as (time, channels). `packers` starts empty, and is passed again with each frame of a stream."""
+    return _as_floats(_readable(frame, packers))
+
+
+def averaged(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The mean of the channels."""
+    if samples.shape[1] <= 2:
+        return samples[:, 0] if samples.shape[1] == 1 else (samples[:, 0] + samples[:, 1]) / np.float32(2)
+    # The sum's rounding depends on how the channels lie in memory.
+    return np.asarray(np.ascontiguousarray(samples).mean(1, np.float32))
 
 
 def _readable(frame: Any, packers: dict[Any, Any]) -> Any:
