@@ -42,8 +42,8 @@ class MediaMethods(Chain):
             pad: Repeat the edge frame where a window passes it, and mark the repeats in the field "<name>_pad".
                 If false, such windows are left out.
             on_error: Without `episode`, for a sample that lacks a field or whose arrays differ in length.
-            mix_bytes: About how much memory the frames of shuffled episodes may take in each lane, judged by their
-                stored size. The default is 256 MiB. It changes the order.
+            mix_bytes: About how much memory the frames that are mixed at once may take, judged by their stored
+                size. A lane also reads the next ones. The default is 256 MiB. It changes the order.
 
         >>> import numpy as np
         >>> windows = sl.dataset([{"x": np.array([5, 6, 7])}]).windows([-1, 0])

@@ -204,6 +204,7 @@ def test_long_episodes_are_mixed_in_bounded_memory(tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "most"), [("parquet", 1.0), ("dataset", 1.3)])
 def test_a_frame_is_read_about_once(tmp_path, kind, most):
     lengths, read = [20] * 450, []
