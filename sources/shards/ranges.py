@@ -128,6 +128,7 @@ class RangeRequest:
             stretches = [(start, stop)]
         else:
             gap = LOCAL_GAP if self._shard.storage.is_local(self._shard.url) else REMOTE_GAP
+            gap *= not self._shard.options.lazy  # Each lazy member in a gap would cost a request.
             stretches = []
             for first, end in consecutive(rows):
                 if stretches and table.offset(first) - table.offset(stretches[-1][1]) <= gap:

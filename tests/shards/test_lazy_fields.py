@@ -80,15 +80,18 @@ def test_a_shard_of_lazy_members_alone_with_fields_and_a_subset(tmp_path):
             *([content(n, 0), content(n, 900)] for n in (0, 3, 39)),
             [],
         ]
-        assert server.bytes_sent < 30_000
+        assert server.bytes_sent < 10_000
 
 
-def test_collate_explain_and_writing(data):
+def test_collate_explain_config_and_writing(data, capsys):
     pipeline = source("shards", data, lazy=["mp4"])
     batch = next(iter(pipeline.decode().batched(4)))
     assert batch["cls"].tolist() == [0, 1, 2, 3]
     assert [file.read(5, 9) for file in batch["mp4"]] == [content(n)[5:9] for n in range(4)]
-    assert "lazy: mp4" in pipeline.explain()
+    pipeline.explain()
+    assert "lazy: mp4" in capsys.readouterr().out
+    for name, url in [("shards", "s-0.tar"), ("files", "loose")]:
+        assert next(iter(sl.from_config({name: f"{data}/{url}", "lazy": ["mp4"]})))["mp4"].read() == content(0)
     pipeline.write_shards(f"{data}/out/o-%d.tar")
     assert [sample["mp4"] for sample in sl.shards(data / "out")] == list(map(content, range(20)))
 
