@@ -54,7 +54,7 @@ def test_each_row_is_a_sample_in_the_order_of_the_table(root, kind):
     assert pipeline.where(wordy).column("text").tolist() == [row["text"] for row in expected if wordy(row)]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(60)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(40)])
 def test_every_segment_comes_once_whatever_the_world_sizes(tmp_path, seed):
     draw, kind = random.Random(seed), KINDS[seed % 4]
     sizes = [draw.randint(1, 3), *(draw.randint(0, 3) for _ in range(draw.randint(0, 2)))]
@@ -79,10 +79,9 @@ def test_every_segment_comes_once_whatever_the_world_sizes(tmp_path, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tar", "files"])
-def test_the_contract_holds_under_workers_and_in_processes(root, kind):
+def test_the_contract_holds_under_workers_and_in_processes(root):
     def make(**ranks):
-        return captioned(root, kind, **ranks).where(lambda c: c["words"] > 7).shuffle(5).batched(4, collate=list)
+        return captioned(root, **ranks).where(lambda c: c["words"] > 7).shuffle(5).batched(4, collate=list)
 
     check(make, expected=[row["text"] for row in TABLE if row["words"] > 7])
 

@@ -135,6 +135,15 @@ def test_a_sample_is_fetched_once_for_all_its_segments(tmp_path, shuffle):
         assert server.bytes_sent < 6_100_000
 
 
+def test_lanes_that_want_the_same_samples_from_a_faulty_server_get_each_segment_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(RecentSamples, "BYTES", 1)
+    table = measured(write_recordings(tmp_path, [3, 3], ["tar"], filler=300_000), [15.0] * 6)
+    with serve(tmp_path, seed=1, reset=0.2, max_faults=3) as server:
+        remote = sl.shards(f"{server.url}/tar/{{0..1}}.tar", lanes=4, transport=sl.Transport(read_ahead=400_000))
+        found = keys_in([remote.join(table).segments(1).shuffle_shards()])
+    assert found == sorted(f"{name(n)}#{at}" for n in range(6) for at in range(15)) and server.faults
+
+
 def test_bytes_that_segments_hold_are_shared_and_fetching_them_again_earns_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(RecentSamples, "BYTES", 1)
     table = measured(write_recordings(tmp_path, [6], ["files"], filler=5_000_000), [20.0] * 6)
