@@ -13,6 +13,7 @@ from shardline.stages.base.stage import Composite, Part
 from shardline.stages.inputs.shards import ReadTar
 from shardline.stages.planned import PlannedBy
 from shardline.stages.ranks import SplitByRank
+from shardline.stages.segments import Segments
 from shardline.stages.tables import Join, Weigh, Where
 
 _WIDEST_STAGE, _WIDTH = 56, 116
@@ -84,7 +85,7 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
                 yield f"{indent}  (gives groups, planned in windows of {directive.window:,})", "", "on the table"
             elif isinstance(directive, ReadTar) and (lazy := LazyFields.of(directive.lazy)):
                 yield f"{indent}  (lazy: {', '.join(sorted(lazy.names))})", "", "read by whoever opens them"
-            elif isinstance(directive, (Join, Where, Weigh)):
+            elif isinstance(directive, (Join, Segments, Where, Weigh)):
                 yield _shown(indent + "  ", directive), "", "on the table"
 
 
