@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -136,11 +135,10 @@ class _Lazy(Video):
             if hidden is None:
                 hidden = border(self._index.description, frame.width, frame.height)
             frame.time_base = self._index.tick
-            if self._aspect and aspect and aspect != self._aspect and self._first_aspect != self._aspect:
+            if self._aspect and aspect and aspect != self._aspect and self._first_aspect() != self._aspect:
                 aspect = self._aspect  # The container overrules the codec, if the two differ at the start.
             yield Picture(frame, aspect or self._aspect or Fraction(1), hidden)
 
-    @cached_property
     def _first_aspect(self) -> Fraction | None:
         def decode_first() -> _Aspect:
             listing = self._listing([(0, 0)])
@@ -162,6 +160,8 @@ class _Aspect(NamedTuple):
 
 
 class _Indexed(_Lazy):
+    """One whose header lists every packet."""
+
     def __init__(self, file: Pieces, index: Index, stream: Any, listing: Listing) -> None:
         super().__init__(file, index, stream)
         self._whole = listing
@@ -175,13 +175,15 @@ class _Indexed(_Lazy):
 
 
 class _Parted(_Lazy):
+    """One whose index names only fragments or clusters."""
+
     is_listed = False
 
     def __init__(self, file: Pieces, index: Index, stream: Any, parts: Parts) -> None:
         super().__init__(file, index, stream)
         self._explorer = Explorer(file, index, parts)
 
-    @cached_property
+    @property
     def last(self) -> float:
         return self._explorer.last()
 
@@ -202,6 +204,8 @@ class _Track(NamedTuple):
 
 
 class _Demuxed(Video):
+    """A video in memory whose packets tell the frames' times."""
+
     def __init__(self, track: _Track, shown: Numbers) -> None:
         self._track, self._shown = track, shown
 
@@ -216,12 +220,19 @@ class _Demuxed(Video):
         packets = self._track.packets
         wanted = self._shown[np.searchsorted(self.times(), times)].tolist()
         keyframes = [number for number, packet in enumerate(packets) if packet.is_keyframe]
+        # By time, not by position: a frame may follow a keyframe in the file and yet rest on the one before.
         entries = np.searchsorted([packets[number].pts for number in keyframes], wanted, side="right") - 1
         source: Iterator[Picture] = iter(())
         reached = -np.inf
+        # Packets that come from an AVI may bear times in the order of decoding. Then a frame comes out before its turn.
+        is_doubtful = self._track.stream.codec_context.name in ("h264", "hevc") and all(
+            one.pts < other.pts for one, other in itertools.pairwise(packets)
+        )
         for time, entry in zip(wanted, entries.tolist()):
             if packets[keyframes[entry]].pts > reached:
                 source = decode_track(self._track, keyframes[entry])
+                if is_doubtful:
+                    source = _in_turn(source, packets[keyframes[entry] :])
             while reached < time:
                 picture = next(source, None)
                 if picture is None or picture.frame.pts is None or picture.frame.pts > time:
@@ -234,12 +245,28 @@ class _Demuxed(Video):
         return decode_track(self._track)
 
 
+def _in_turn(pictures: Iterator[Picture], packets: list[Any]) -> Iterator[Picture]:
+    for picture, packet in zip(pictures, (packet for packet in packets if not packet.is_discard)):
+        if picture.frame.pts != packet.pts:
+            raise FalseGuide
+        yield picture
+
+
 class _Swept(Video):
+    """A video in memory that is decoded twice, first for its frames' times: keeping all would take gigabytes."""
+
     def __init__(self, track: _Track) -> None:
         self._track = track
+        self._found: Seconds | None = None
 
-    @cached_property
+    @property
     def _clock(self) -> Seconds:
+        # Not a `cached_property`: before Python 3.12, one lets only one thread work at a time.
+        if self._found is None:
+            self._found = self._sweep()
+        return self._found
+
+    def _sweep(self) -> Seconds:
         times = [picture.frame.time for picture in decode_track(self._track)]
         if not times:
             raise DataError("The video has no frames.")

@@ -37,6 +37,9 @@ LISTED = {
     "vp9": VP9,
     "av1": {"codec": "libsvtav1", "preset": "12", "count": 30, "side": 64},
     "mpeg4": {"codec": "mpeg4"},
+    "mpeg2": {"codec": "mpeg2video", "count": 40},
+    "motion jpeg": {"container": "mov", "codec": "mjpeg", "pixels": "yuvj420p", "bf": "0", "count": 30},
+    "prores": {"container": "mov", "codec": "prores", "pixels": "yuv422p10le", "count": 30},
     "few fragments": {"muxing": FRAGMENTS, "count": 40},
     "fragments with no list": {"muxing": FRAGMENTS + "+skip_trailer", "sound": True},
     "fragments with no clock": {"container": "ismv"},
@@ -54,6 +57,8 @@ PARTED = {
     "mkv with open groups": {"container": "matroska", "crf": "5", "uneven": True, **OPEN},
     "clusters amid groups": {"container": "matroska", "muxing": "cluster_time_limit=170", "crf": "40"},
     "cues first": {"container": "matroska", "muxing": "reserve_index_space=1000", **HEVC},
+    "ffv1": {"container": "matroska", "codec": "ffv1", "count": 40},
+    "mpeg4 in mkv": {"container": "matroska", "codec": "mpeg4", "count": 40},
     "webm": {"container": "webm", **VP9},
 }
 FILMS = LISTED | PARTED
@@ -71,7 +76,8 @@ def film(container="mp4", codec="libx264", count=120, first=0, uneven=False, mux
 
 def _write(file, codec, count, first, uneven, sound, options):
     height, turn, aspect = options.pop("side", 48), options.pop("turn", None), options.pop("aspect", None)
-    stream = file.add_stream(codec, 30, options={"g": "12", "bf": "3", "threads": "1", **options})
+    pixels = options.pop("pixels", "yuv420p")
+    stream = file.add_stream(codec, 30, pix_fmt=pixels, options={"g": "12", "bf": "3", "threads": "1", **options})
     stream.width, stream.height = 64, height
     if turn:
         stream.set_display_rotation(turn[0], hflip=turn[1])
@@ -104,8 +110,8 @@ def shown(pictures):
     return np.stack([converter.show(picture, None, Limits()) for picture in pictures])
 
 
-def frames_at(data, numbers=slice(None), limits=Limits()):
-    return with_video(data, limits, lambda video: shown(video.pictures(video.times()[numbers].tolist())))
+def frames_at(data, numbers=slice(None), **limits):
+    return with_video(data, Limits(**limits), lambda video: shown(video.pictures(video.times()[numbers].tolist())))
 
 
 def patched(data, name, offset, layout, *values):

@@ -1,12 +1,14 @@
 """A lazy video gives the frames of a whole decode, and reads little more than they need."""
 
 import io
+import itertools
 import math
 import random
 import struct
 import tracemalloc
 import warnings
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
@@ -17,7 +19,7 @@ from indexed_films import FILMS, LISTED, PARTED, film, frames_at, inserted, patc
 from shardline.sources.errors import DataError, LimitError, ShardlineWarning
 from shardline.sources.limits import Limits
 from shardline.sources.media import ffmpeg
-from shardline.sources.media.seeking import pieces
+from shardline.sources.media.seeking import decoding, pieces
 from shardline.sources.media.tracks import with_video
 from shardline.sources.storage.lazy import LazyFile
 
@@ -27,7 +29,9 @@ STSD = b"moov trak mdia minf stbl stsd"
 
 @pytest.fixture
 def lazy(tmp_path):
-    def write(data, names=iter(range(1 << 30))):
+    names = itertools.count()
+
+    def write(data):
         (path := tmp_path / f"{next(names)}.video").write_bytes(data)
         return LazyFile(path)
 
@@ -54,7 +58,7 @@ def check_against_ffmpeg(file, data, rounds=6):
     for _ in range(rounds):
         starts = sorted(rng.choices([*expected, *(expected + 0.01)], k=rng.choice([1, 1, 4])))
         spans = [(start, start + rng.choice([0, 0, 0.4])) for start in starts]
-        with_video(file, Limits(), lambda video: job(video, spans))
+        with_video(file, Limits(), partial(job, spans=spans))
     assert np.array_equal(frames_at(file), whole)
 
 
@@ -76,7 +80,7 @@ def test_each_frame_alone(kind, lazy):
         return shown(video.pictures([times[np.abs(times - instant).argmin()]]))[0]
 
     for image, instant in zip(whole, clock - clock[0]):
-        assert np.array_equal(with_video(file, Limits(), lambda video: job(video, instant)), image)
+        assert np.array_equal(with_video(file, Limits(), partial(job, instant=instant)), image)
 
 
 @pytest.mark.parametrize(
@@ -130,12 +134,19 @@ def test_pictures_are_shown_as_those_of_bytes(kind, lazy):
         assert np.array_equal(frames_at(lazy(data), [1, 13]), frames_at(data, [1, 13]))
 
 
+def twice_described(data):
+    at = data.rindex(b"avc1") - 4
+    entry = data[at : at + int.from_bytes(data[at : at + 4], "big")]
+    return patched(inserted(data, STSD, b"avc1", entry), b"stsd", 4, "I", 2)
+
+
 UNINDEXED = {
     "avi": lambda: film("avi", count=30),
     "transport stream": lambda: film("mpegts", count=30),
     "no cues": lambda: film("matroska", count=30, muxing="live=1"),
     "vp8": lambda: film("webm", "libvpx", count=30, **{"cpu-used": "8"}),
     "several edits": lambda: with_edits((500, 1024), (500, 30_000)),
+    "several descriptions": lambda: twice_described(film()),
     "times in the order of decoding": lambda: film(muxing="use_editlist=0").replace(b"ctts", b"free"),
     "false keyframes": lambda: film().replace(b"stss", b"free"),
 }
@@ -148,7 +159,15 @@ def test_without_an_index_to_rely_on_all_is_read(kind, lazy):
         assert np.array_equal(frames_at(file, [1, 17]), whole_decode(data)[0][[1, 17]])
     assert len(caught) == 1
     with pytest.raises(LimitError, match="member_bytes"):
-        frames_at(file, [1, 17], Limits(member_bytes=len(data) - 1))
+        frames_at(file, [1, 17], member_bytes=len(data) - 1)
+
+
+def test_times_in_the_order_of_decoding_never_give_another_frame(lazy):
+    data = film(count=14, muxing="use_editlist=0", b_strategy="0").replace(b"ctts", b"free")
+    with pytest.warns(ShardlineWarning, match="not those that its index lists"):
+        for number, image in enumerate(whole_decode(data)[0]):
+            assert np.array_equal(frames_at(data, [number])[0], image)
+            assert np.array_equal(frames_at(lazy(data), [number])[0], image)
 
 
 def long_film(container, muxing=""):
@@ -204,6 +223,14 @@ def test_a_header_takes_two_round_trips_and_the_packets_one(kind, lazy, monkeypa
     trips.clear()
     frames_at(file, [200, 400])
     assert len(trips) == 1
+
+
+@pytest.mark.parametrize(("kind", "skips"), [("open groups", True), ("hevc", True), ("hevc in layers", False)])
+def test_frames_that_nothing_rests_on_are_skipped(kind, skips, lazy, monkeypatch):
+    decoded = []
+    monkeypatch.setattr(decoding.Seeker, "_check_final", lambda *_: decoded.append(1))
+    frames_at(lazy(film(**FILMS[kind])), [8])
+    assert len(decoded) == (4 if skips else 6)  # Its packet is the sixth.
 
 
 def test_memory_is_bounded_however_much_is_read(lazy, monkeypatch):
@@ -302,9 +329,8 @@ def test_a_failed_read_comes_out_of_ffmpeg_as_itself(error, good):
             return super().read(min(size, 1000))
 
     data = film(**PARTED["mkv"])
-    with pytest.raises(type(error)) as caught:
-        with ffmpeg.opened_file(Failing(data), "video", len(data)) as (file, stream):
-            list(file.decode(stream))
+    with pytest.raises(type(error)) as caught, ffmpeg.opened_file(Failing(data), "video", len(data)) as (file, stream):
+        list(file.decode(stream))
     assert caught.value is error
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardline.sources.errors import DataError
 from shardline.sources.hashing import Numbers
-from shardline.sources.media.containers import MP4_BOXES, Box, boxes, descend
+from shardline.sources.media.containers import MP4_BOXES, Box, boxes
 from shardline.sources.media.ffmpeg import check_whole
 from shardline.sources.media.seeking.index import NoIndex
 from shardline.sources.media.seeking.pieces import Pieces
@@ -39,6 +39,7 @@ class Contents:
 
     def __init__(self, name: bytes, data: bytes) -> None:
         self.name, self.data = name, data
+        self._inside: list[Contents] | None = None
 
     def children(self, skip: int = 0) -> Iterator[Contents]:
         """The boxes that follow the first `skip` bytes."""
@@ -46,7 +47,10 @@ class Contents:
 
     def all(self, *path: bytes) -> list[Contents]:
         """The boxes at the end of a path of names."""
-        return [self._child(box) for box in descend(self.data, path)]
+        if self._inside is None:
+            self._inside = list(self.children())
+        found = [child for child in self._inside if child.name == path[0]]
+        return found if len(path) == 1 else [box for child in found for box in child.all(*path[1:])]
 
     def get(self, *path: bytes) -> Contents | None:
         """The box at the end of a path of names, of which there must not be two."""

@@ -41,7 +41,7 @@ class Seeker:
     """Decodes frames of one video. It checks what comes out against the index, and raises `FalseGuide`."""
 
     def __init__(self, file: Pieces, codec: Any) -> None:
-        self._file, self._codec, self._packet = file, codec, load("video").Packet
+        self._file, self._codec, self._av = file, codec, load("video")
         self._may_skip = _may_skip(codec)
         self._is_careful = False  # whether to skip nothing, and to go on until the decoder gives a frame unasked
 
@@ -87,16 +87,20 @@ class Seeker:
             codec.reorder_depth = max(codec.reorder_depth, min(depth, MOST_REORDERED))
         key, aspects = int(stamps[0]), dict.fromkeys(run.wanted)
         pending, has_begun, skips = run.wanted[::-1], False, self._may_skip and not self._is_careful
+        turns = iter(stamps.tolist()) if self._is_careful and not listing.is_reordered else None
         for stamp, data in itertools.chain(zip(stamps.tolist(), packets), [(None, None)]):
             packet = None
             if data is not None:
-                packet = self._packet(len(data))  # A copy, because the decoder needs zeros after the end.
+                packet = self._av.Packet(len(data))  # A copy, because the decoder needs zeros after the end.
                 packet.update(data)
                 packet.pts = stamp
                 packet.is_keyframe = stamp == key
                 if self._may_skip:
                     codec.skip_frame = "NONREF" if skips and stamp != key and stamp not in aspects else "DEFAULT"
-            frames = codec.decode(packet)
+            try:
+                frames = codec.decode(packet)
+            except self._av.InvalidDataError:  # Damage, or the packet needs settings that came with an earlier one.
+                raise FalseGuide from None
             if stamp in aspects:  # The codec tells it for the last packet, whose frame comes out later.
                 aspects[stamp] = codec.sample_aspect_ratio
             for frame in frames:
@@ -104,6 +108,8 @@ class Seeker:
                 if (time := frame.pts) == key:
                     has_begun = frame.key_frame
                 if time is None or time > pending[-1] or (time >= key and not has_begun):
+                    raise FalseGuide
+                if turns is not None and time != next(turns, None):
                     raise FalseGuide
                 if time == pending[-1]:
                     yield Decoded(frame, aspects[pending.pop()])

@@ -20,6 +20,7 @@ _LIST_BYTES = 4096  # enough for most `moof` boxes
 _TAIL_BYTES = 16 << 10  # enough for the `mfra` box of some 400 fragments
 _SMALL, _STRIDE = 32 << 10, 1 << 20  # After a small fragment, the next are fetched a stride at a time.
 _FEW = 8  # fragments: these are all listed, which gives a seed the clip that it has in the file's bytes
+_COLUMNS = (0x100, 0x200, 0x400, 0x800)  # the flags by which a `trun` has durations, sizes, flags and delays
 _NOT_KEY = 0x1010000  # the flags for "is no sync sample" and "depends on others"
 
 # Where each fragment starts in the file, and when.
@@ -32,6 +33,37 @@ class _Found(NamedTuple):
     lead: int  # by how many ticks, at most, a frame is shown before it is decoded. FFmpeg delays all by as much.
 
 
+class _Runs:
+    """The packets of some `trun` boxes, of which there can be no more than `most`."""
+
+    def __init__(self, most: int) -> None:
+        self.packets: list[Packets] = []
+        self.most, self.lead = most, 0
+
+    def add(self, box: Contents, defaults: list[int], base: int, clock: int, file_size: int) -> int:
+        """Gives how long the box's packets last."""
+        flags, count = box.fields("II")
+        if count > self.most:
+            raise damaged(box.name, f"claims {count:,} packets, more than there is room for")
+        self.most -= count
+        at = 8 + 4 * (flags & 1) + (flags & 4)
+        present = [flag for flag in _COLUMNS if flags & flag]
+        columns = dict(zip(present, box.rows(at, count, len(present))))
+        durations, sizes, kinds, delays = (
+            columns[flag] if flag in columns else np.full(count, default, np.int64)
+            for flag, default in zip(_COLUMNS, (*defaults, 0))
+        )
+        if flags & 4 and not flags & 0x400:
+            kinds[:1] = box.fields("I", at - 4)
+        offsets = np.cumsum(sizes) - sizes + (base + (box.fields("i", 8)[0] if flags & 1 else 0))
+        check_places(box.name, offsets, sizes, file_size)
+        delays = delays.astype(np.int32)
+        stamps = np.cumsum(durations) - durations + delays + clock
+        self.packets.append(Packets(stamps, offsets, sizes, kinds & _NOT_KEY == 0))
+        self.lead = max(self.lead, -int(delays.min(initial=0)))
+        return int(durations.sum())
+
+
 class Fragments(NamedTuple):
     """What the header says of one track's fragments."""
 
@@ -40,13 +72,13 @@ class Fragments(NamedTuple):
     shift: int  # what to add to a time in a fragment, for a time of the container's clock
 
     @classmethod
-    def of(cls, extension: Contents, track: int, shift: int) -> Fragments:
-        """From the header's `mvex` box."""
+    def of(cls, extension: Contents, track: int, shift: int) -> Fragments | None:
+        """From the header's `mvex` box, if that provides for the track."""
         for box in extension.all(b"trex"):
             number, _, *defaults = box.fields("5I", 4)
             if number == track:
                 return cls(track, tuple(defaults), shift)
-        raise NoIndex("it has no trex box")
+        return None
 
     def frames(self, file: Pieces, start: int, early: Packets, duration: int, tick: Fraction) -> Listing | Parts:
         """The fragments from `start` on. The header itself lists the `early` packets, which last for `duration`."""
@@ -87,9 +119,9 @@ class Fragments(NamedTuple):
             sizes, durations, _ = index.rows(32 if index.data[0] == 1 else 24, count, 3)
             end = at + gap + int(sizes.sum())
             # A size with its top bit set stands for another `sidx`. With one entry, each fragment has its own.
-            if track == self.track and count > 1 and 0 < sizes.min() <= sizes.max() < 1 << 31 and end <= file.size:
-                if end == file.size or file.read(end + 4, end + 8) == b"mfra":
-                    return (at + gap + np.cumsum(sizes) - sizes).tolist(), (np.cumsum(durations) - durations).tolist()
+            is_plain = track == self.track and count > 1 and 0 < sizes.min() <= sizes.max() < 1 << 31
+            if is_plain and (end == file.size or file.read(end + 4, end + 8) == b"mfra"):
+                return (at + gap + np.cumsum(sizes) - sizes).tolist(), (np.cumsum(durations) - durations).tolist()
         return None
 
     def _from_mfra(self, file: Pieces, start: int) -> _Directory | None:
@@ -115,14 +147,14 @@ class Fragments(NamedTuple):
 
     def _walk(self, file: Pieces, at: int, stop: int, clock: int, warns: bool = False) -> _Found:
         """The fragments in `[at, stop)`. If the first does not tell its time, that is `clock`."""
-        runs: list[tuple[Packets, int]] = []
+        runs = _Runs(min(stop - at, MOST_IMPLIED))
         has_clock, ahead, count = True, _LIST_BYTES, 0
         while at < stop and (box := top_box(file, at, ahead)) is not None and box.name != b"mfra":
             if box.name == b"moof":
                 fragment = Contents(box.name, file.read(box.start, box.stop, ahead))
                 for number, part in enumerate(fragment.all(b"traf")):
                     if part.one(b"tfhd").fields("I", 4) == (self.track,):
-                        has_clock &= bool(runs) or part.get(b"tfdt") is not None
+                        has_clock &= bool(runs.packets) or part.get(b"tfdt") is not None
                         clock = self._add(runs, part, at, number == 0, clock, file.size)
                 if (count := count + 1) == 4 * _FEW and warns and is_remote(file.data):
                     message = f"A lazy MP4 has no list of its fragments, so each one costs a request. {REMUX}"
@@ -132,12 +164,9 @@ class Fragments(NamedTuple):
             at = box.stop
         if at != stop != file.size:
             raise NoIndex("its fragments are not where its index says")
-        packets = joined([packets for packets, _ in runs])._replace(unsettled=MOST_REORDERED)
-        return _Found(packets, has_clock, max((lead for _, lead in runs), default=0))
+        return _Found(joined(runs.packets)._replace(unsettled=MOST_REORDERED), has_clock, runs.lead)
 
-    def _add(
-        self, runs: list[tuple[Packets, int]], part: Contents, at: int, is_first: bool, clock: int, file_size: int
-    ) -> int:
+    def _add(self, runs: _Runs, part: Contents, at: int, is_first: bool, clock: int, file_size: int) -> int:
         """Append the packets of a `traf` in the `moof` at offset `at`. Gives the time after them."""
         header = part.one(b"tfhd")
         flags, place, defaults = header.fields("I")[0], 8, list(self.defaults)
@@ -156,9 +185,7 @@ class Fragments(NamedTuple):
         for number, run in enumerate(part.all(b"trun")):
             if number and not run.fields("I")[0] & 1:
                 raise NoIndex("its fragments place each run of packets after the one before")
-            packets, duration, lead = _run(run, defaults, at, clock + self.shift, file_size)
-            runs.append((packets, lead))
-            clock += duration
+            clock += runs.add(run, defaults, at, clock + self.shift, file_size)
         return clock
 
 
@@ -166,24 +193,3 @@ def _delayed(early: Packets, found: _Found, lead: int) -> Packets:
     if found.lead and len(early.stamps):
         raise NoIndex("its header and its fragments count time in different ways")
     return found.packets._replace(stamps=found.packets.stamps + lead)
-
-
-def _run(box: Contents, defaults: list[int], base: int, clock: int, file_size: int) -> tuple[Packets, int, int]:
-    """The packets of a `trun` box, how long they last, and their `lead`."""
-    flags, count = box.fields("II")
-    at = 8 + 4 * (flags & 1) + (flags & 4)
-    present = [flag for flag in (0x100, 0x200, 0x400, 0x800) if flags & flag]
-    if not flags & 0x200 and (count * defaults[1] > file_size or count > MOST_IMPLIED or (count and not defaults[1])):
-        raise damaged(box.name, f"claims {count:,} packets of {defaults[1]:,} bytes in a file of {file_size:,}")
-    columns = dict(zip(present, box.rows(at, count, len(present))))
-    durations, sizes, kinds, delays = (
-        columns[flag] if flag in columns else np.full(count, default, np.int64)
-        for flag, default in zip((0x100, 0x200, 0x400, 0x800), (*defaults, 0))
-    )
-    if flags & 4 and not flags & 0x400:
-        kinds[:1] = box.fields("I", at - 4)
-    offsets = np.cumsum(sizes) - sizes + (base + (box.fields("i", 8)[0] if flags & 1 else 0))
-    check_places(box.name, offsets, sizes, file_size)
-    delays = delays.astype(np.int32)
-    stamps = np.cumsum(durations) - durations + delays + clock
-    return Packets(stamps, offsets, sizes, kinds & _NOT_KEY == 0), int(durations.sum()), -int(delays.min(initial=0))

@@ -61,7 +61,7 @@ class Listing:
     def __init__(
         self, packets: Packets, is_shown: Mask, tick: Fraction, origin: int | None = None, gaps: Sequence[int] = ()
     ) -> None:
-        """`origin` is the stamp of the video's first frame. `gaps` are the packets that do not follow the one before."""
+        """`origin` is the first frame's stamp. `gaps` are the packets that do not follow the one before them."""
         self.packets, self.ends = packets, np.array([*gaps, len(is_shown)])
         numbers = np.flatnonzero(is_shown)
         self.numbers = numbers[np.argsort(packets.stamps[numbers], kind="stable")]  # each frame's packet
@@ -72,7 +72,7 @@ class Listing:
         if not np.diff(shown).all() or (np.diff(self.key_stamps) <= 0).any():
             raise NoIndex("its frames' times repeat or go back")
         self.origin = int(shown[0]) if origin is None else origin
-        self.times: Seconds = (shown - self.origin) * float(tick)
+        self.times: Seconds = np.asarray((shown - self.origin) * float(tick))
         self.times.flags.writeable = False
         self.is_reordered = bool((np.diff(packets.stamps) < 0).any())
 

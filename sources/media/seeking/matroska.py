@@ -72,7 +72,8 @@ def _element(file: Pieces, at: int) -> Box:
 
 def _top_level(file: Pieces, segment: Box) -> tuple[dict[bytes, int], int]:
     """The offsets of the segment's elements, by name, and that of its first cluster."""
-    places, at = {}, segment.start
+    places: dict[bytes, int] = {}
+    at = segment.start
     for _ in range(_MOST_ELEMENTS):
         if at >= segment.stop:
             break

@@ -15,7 +15,7 @@ from shardline.sources.media.seeking.pieces import Pieces
 
 # Codecs whose packets go to the decoder as they lie in the file, and show one frame each.
 _CODECS = b"avc1 avc3 hvc1 hev1 av01 vp09 mp4v jpeg apch apcn apcs apco ap4h ap4x".split()
-_AFTER_MEDIA = 1 << 20  # What follows the packets is as a rule the header alone: this much is fetched on sight.
+_AFTER_MEDIA = 16 << 20  # Up to this much after the packets is taken for the header, and fetched in one request.
 _MOST_BOXES = 16  # before the header; each may cost a round trip
 _DESCRIBING = {
     b"trak": (b"tkhd", b"mdia"),
@@ -44,7 +44,10 @@ def read_index(file: Pieces) -> Index:
             raise NoIndex("it has an edit list, and packets both in its header and in fragments")
         (number,) = track.one(b"tkhd").by_version("8xI", "16xI")
         fragments = Fragments.of(extension, number, edit[0] - edit[1] if edit else 0)
-        return Index(description, tick, fragments.frames(file, place.stop, packets, duration, tick))
+        if fragments is not None:
+            return Index(description, tick, fragments.frames(file, place.stop, packets, duration, tick))
+        if not len(packets.stamps):
+            raise damaged(b"mvex", "does not name the video track")
     _check_rest(file, place.stop)
     is_shown = np.ones(len(packets.stamps), bool)
     if edit:
@@ -58,15 +61,16 @@ def read_index(file: Pieces) -> Index:
 
 def _find_header(file: Pieces) -> tuple[bytes, Box]:
     """The `ftyp` box, whole, and the place of the `moov` box."""
-    brand, at = b"", 0
+    brand, at, ahead = b"", 0, 0
     for _ in range(_MOST_BOXES):
-        if (box := top_box(file, at, _AFTER_MEDIA)) is None:
+        if (box := top_box(file, at, ahead)) is None:
             break
         if box.name == b"moov":
             return brand, box
         if box.name == b"ftyp" and box.stop - at < 4096:
             brand = file.read(at, box.stop)
         at = box.stop
+        ahead = _AFTER_MEDIA if box.name == b"mdat" and file.size - at <= _AFTER_MEDIA else 4096
     raise NoIndex("we find no header in it")
 
 

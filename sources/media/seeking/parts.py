@@ -60,7 +60,7 @@ class Explorer:
 
     def around(self, spans: Sequence[tuple[float, float]]) -> Listing:
         """The frames in the spans and on each side of them, and all others that are known by now."""
-        instants = np.array(spans, np.float64).reshape(-1, 2) + [-_BEHIND, self._parts.ahead]
+        instants = np.array(spans, np.float64).reshape(-1, 2) + np.array([-_BEHIND, self._parts.ahead])
         reach = np.maximum(np.searchsorted(self._parts.hints, instants, "right") - 1, 0).tolist()
         open_spans = [(start, end, first, max(first, last)) for (start, end), (first, last) in zip(spans, reach)]
         while open_spans:
