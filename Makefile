@@ -37,8 +37,9 @@ test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.test $(RELEASED) .tools/img2dataset/.installed $(MAKERS)  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
+test-slow: $(VENV)/.slow $(RELEASED) .tools/img2dataset/.installed $(MAKERS)  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
 	@command -v chromium >/dev/null || { $(APT) chromium; }
+	@command -v ffmpeg >/dev/null || { $(APT) ffmpeg; }
 	@test "$$(uname -m)" != x86_64 || { command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null || \
 		{ $(APT) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; }
 	$(PYTEST) $(SPREAD) -m slow $(ARGS)
@@ -82,6 +83,10 @@ $(VENV)/.test: requirements/test.txt pyproject.toml | $(LINKED)
 	@touch $@
 
 $(VENV)/.trainers: requirements/trainers.txt | $(VENV)/.test
+	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.slow: requirements/slow.txt | $(VENV)/.test
 	$(PIP) -r $<
 	@touch $@
 
