@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardline.sources.errors import DataError
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers
 from shardline.sources.limits import Limits
@@ -35,11 +34,14 @@ class Mp3Index:
         self._start, self._by_ffmpeg = start + len(self._header), False
         self._starts: Numbers | None = None
         self._overstated = 0  # frames that the header counts and the file lacks: some encoders count the header's own
+        self._stated_share = 1.0  # of the bytes: FFmpeg trims no end where the header counts far too few
         if not self._is_constant(file):
             self._count_frames(file, limits)
         self.nbytes = 2048 + (0 if self._starts is None else self._starts.nbytes)
         last = max(self._count - 2 * _TRIMMED // self._kind.samples - 2, 0) // _CYCLE * _CYCLE
         self.length = last * self._kind.samples + len(self._decode(file.__getitem__, last, self._count, limits))
+        if self._by_ffmpeg and last:
+            self._check(self._decode(file.__getitem__, 0, self._count - last, limits), self._count - last)
 
     def read(self, data: Encoded, first: int, stop: int, limits: Limits) -> Samples:
         each = self._kind.samples
@@ -48,14 +50,20 @@ class Mp3Index:
         while begin and (begin % _CYCLE or self._offset(begin) > needed):
             begin, needed = begin - 1, needed - _OVERHEAD
         samples = self._decode(lambda span: read_range(data, span.start, span.stop), begin, end, limits)
-        if begin * each + len(samples) < stop:
-            raise DataError(f"The MP3 file is damaged after byte {self._offset(begin):,}.")
+        self._check(samples, end - begin)
         return samples[first - begin * each : stop - begin * each]
+
+    def _check(self, samples: Samples, frames: int) -> None:
+        """Every part loses as many samples to trimming as the last did, unless the decoder passed over a frame."""
+        if len(samples) != self.length - (self._count - frames) * self._kind.samples:
+            raise Irregular("the decoder passes over some of its frames")
 
     def _is_constant(self, file: Sparse) -> bool:
         """Whether the header vouches for one bit rate, and its count of frames leads to the end of the file."""
         header, model = XING.search(self._header, 0, 64), file[self._start : self._start + 3]
         if not header or not header[0].startswith(b"Info") or model not in frame_kinds():
+            return False
+        if any(self._header[6 : header.start()]):  # A decoder takes such a frame for sound.
             return False
         self._count, self._model = int.from_bytes(header[2], "big"), model
         size = frame_kinds()[model[:2] + bytes([model[2] & ~2])].size
@@ -85,6 +93,8 @@ class Mp3Index:
         self._end = mp3.starts[-1] + frame_kinds()[data[mp3.starts[-1] : mp3.starts[-1] + 3]].size
         if not self._by_ffmpeg:
             self._overstated = max(mp3.stated - self._count, 0)
+        elif mp3.header:
+            self._stated_share = int.from_bytes(mp3.header[3], "big") / len(mp3.runs()[0])
 
     def _offset(self, frame: int) -> int:
         if self._starts is None:
@@ -113,7 +123,8 @@ class Mp3Index:
             _silence_orphans(frames)
         if header := XING.search(self._header, 0, 64):
             counts = (len(frames) + self._overstated).to_bytes(4, "big")
-            size = (len(self._header) + sum(map(len, frames))).to_bytes(4, "big") if header[1][0] & 2 else header[3]
+            stated = min(round((len(self._header) + sum(map(len, frames))) * self._stated_share), 0xFFFFFFFF)
+            size = stated.to_bytes(4, "big") if header[1][0] & 2 else header[3]
             frames.insert(0, self._header[: header.start(2)] + counts + size + self._header[header.end(3) :])
         if self._by_ffmpeg:
             return np.concatenate([samples for samples, _ in with_ffmpeg(b"".join(frames))])

@@ -11,7 +11,8 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _NOISY = ("aac", "ac3", "eac3")  # They may add noise from a generator that runs
 _OPUS_FRAMES = [*(480, 960, 1920, 2880) * 3, *(480, 960) * 2, *(120, 240, 480, 960) * 4]
 _ENDS = 8  # packets that are decoded at each end, to see what the container trims
 _GAP, _BATCH, _MOST_REQUESTS = 32 << 10, 4096, 32
+_CHANGES, _UNEVEN = "its rate or its channels change midway", "its packets do not hold the samples that they should"
 
 
 class PacketIndex:
@@ -56,9 +58,9 @@ class PacketIndex:
     @classmethod
     def from_table(cls, file: Any, stream: Any) -> PacketIndex | None:
         """From an open MP4's own list, if that is complete and tells each packet's samples."""
-        rows = [(entry.pos, entry.size, entry.timestamp, entry.is_discard) for entry in stream.index_entries]
-        if stream.codec_context.name not in LEADS or len(rows) < 4 * _ENDS:
+        if stream.codec_context.name not in LEADS or len(stream.index_entries) < 4 * _ENDS:
             return None
+        rows = [(entry.pos, entry.size, entry.timestamp, entry.is_discard) for entry in stream.index_entries]
         offsets, sizes, stamps, hidden = np.array(rows, np.int64).T.copy()
         shown = np.flatnonzero(hidden == 0)
         if len(shown) < 3 * _ENDS or shown[-1] - shown[0] >= len(shown) or not sizes.all():
@@ -104,7 +106,7 @@ class PacketIndex:
                 raise Irregular("it has too few packets")
             offsets, sizes, counts = np.array(rows, np.int64).T.copy()
             if file.format.name == "aac" and len({data[at + 2 : at + 3] for at in offsets.tolist()}) > 1:
-                raise Irregular("its rate or its channels change midway")
+                raise Irregular(_CHANGES)
             index._complete(offsets, sizes, counts, tail)
         return index
 
@@ -113,7 +115,7 @@ class PacketIndex:
             return self._each
         if self._codec == "opus":  # The first byte tells the length of a frame, and how many there are.
             return _OPUS_FRAMES[packet[0] >> 3] * (1, 2, 2, sum(packet[1:2]) & 63)[packet[0] & 3]
-        return sum(frame.samples for frame in decoder.decode(_packet(packet)))
+        return sum(frame.samples for frame in decoder.decode(_packet(load("audio"), packet)))
 
     def _complete(self, offsets: Numbers, sizes: Numbers, counts: Numbers, tail: Sequence[Any]) -> None:
         self._offsets, self._sizes = offsets, sizes.astype(np.int32)
@@ -122,11 +124,11 @@ class PacketIndex:
         decoder = self._decoder()
         kept = sum(frame.samples for packet in [*tail, None] for frame in decoder.decode(packet))
         # A decoder that starts midway may drop samples of its own. Without the last packets, it shows how many.
-        lost = counts[-len(tail) :][:2].sum() - sum(map(len, self._decoded(map(bytes, list(tail)[:2]))))
+        lost = counts[-len(tail) :][:2].sum() - len(self._decoded(map(bytes, list(tail)[:2])))
         self.length = int(self._bounds[-len(tail) - 1] + lost + kept)
         self.nbytes = 20 * len(offsets) + len(self._extradata or b"") + 1024
         if not 0 < self.length <= self._bounds[-1] or self._bounds[0] > 0:
-            raise Irregular("its packets do not all have the same number of samples")
+            raise Irregular(_UNEVEN)
 
     def read(self, data: Encoded, first: int, stop: int, limits: Limits) -> Samples:
         begin, end = self._packets_for(first, stop)
@@ -144,7 +146,8 @@ class PacketIndex:
             if np.array_equal(once, twice):
                 return once, False
         decoder = self._decoder()
-        deque(self._decoded(self._fetch(data, 0, begin), decoder), 0)
+        for at in range(0, begin, _BATCH):
+            self._decoded(self._fetch(data, at, min(at + _BATCH, begin)), decoder)
         return self._cut(self._decoded(self._fetch(data, begin, end), decoder), begin, end, first, stop), True
 
     def _packets_for(self, first: int, stop: int) -> tuple[int, int]:
@@ -152,14 +155,13 @@ class PacketIndex:
         begin, end = np.searchsorted(self._bounds, [first - lead + 1, stop]).tolist()
         return max(begin - 3, 0), min(end + (self._codec == "opus"), len(self._offsets))
 
-    def _cut(self, pieces: Iterable[Samples], begin: int, end: int, first: int, stop: int) -> Samples:
+    def _cut(self, samples: Samples, begin: int, end: int, first: int, stop: int) -> Samples:
         """Counts back from the last packet, because a decoder may give nothing for its first."""
-        samples = np.concatenate([np.empty((self.channels, 0), np.float32), *(piece.T for piece in pieces)], axis=1).T
         extra = len(samples) - int(self._bounds[end] - self._bounds[begin])
         is_short_last = end == len(self._offsets) and self._codec in ("alac", "flac")
         start = int(self._bounds[begin]) - (0 if is_short_last else extra)
         if extra > 0 or start > first or start + len(samples) < stop or (extra and self._codec in _NOISY):
-            raise Irregular("its packets do not all have the same number of samples")
+            raise Irregular(_UNEVEN)
         return samples[first - start : stop - start]
 
     def _fetch(self, data: Encoded, begin: int, end: int) -> Iterator[memoryview]:
@@ -183,24 +185,28 @@ class PacketIndex:
         verify_checksums(decoder)
         return decoder
 
-    def _decoded(self, packets: Iterable[bytes | memoryview], decoder: Any = None) -> Iterator[Samples]:
+    def _decoded(self, packets: Iterable[bytes | memoryview], decoder: Any = None) -> Samples:
         """A decoder that is passed in is left ready for more packets."""
-        av, packers, ending = load("audio"), dict[Any, Any](), [] if decoder else [None]
-        decoder = decoder or self._decoder()
+        av, ending = load("audio"), [] if decoder else [None]
+        decoder, frames = decoder or self._decoder(), av.AudioFifo()
         try:
-            for packet in itertools.chain(map(_packet, packets), ending):
+            for packet in itertools.chain(map(partial(_packet, av), packets), ending):
                 for frame in decoder.decode(packet):
-                    samples = samples_of(frame, packers)
-                    if (frame.sample_rate, samples.shape[1]) != (self.rate, self.channels):
-                        raise Irregular("its rate or its channels change midway")
-                    yield samples
+                    frame.pts = None
+                    frames.write(frame)
         except av.FFmpegError as error:
             raise DataError(f"The sound is damaged: {error.strerror}. Copy the file again.") from None
+        except ValueError:
+            raise Irregular(_CHANGES) from None
+        if (frame := frames.read()) is None:
+            return np.empty((0, self.channels), np.float32)
+        if (frames.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
+            raise Irregular(_CHANGES)
+        frame.sample_rate = self.rate
+        return samples_of(frame, {})
 
 
-def _packet(contents: bytes | memoryview) -> Any:
-    import av
-
+def _packet(av: Any, contents: bytes | memoryview) -> Any:
     packet = av.Packet(len(contents))  # A copy, because the decoder needs zeros after the end.
-    packet.update(cast(bytes, contents))
+    packet.update(contents)
     return packet

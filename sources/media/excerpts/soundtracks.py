@@ -12,11 +12,11 @@ import numpy as np
 from shardline.sources.errors import DataError
 from shardline.sources.extras import require
 from shardline.sources.limits import Limits
-from shardline.sources.media.containers import MP4_BOXES, declared_size
+from shardline.sources.media.containers import MP4_BOXES, boxes, declared_size
 from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.excerpts.packets import LEADS, PacketIndex
 from shardline.sources.media.excerpts.replayed import Fetched, Replayed
-from shardline.sources.media.ffmpeg import opened_file
+from shardline.sources.media.ffmpeg import check_whole, opened_file
 from shardline.sources.media.seeking import mp4
 from shardline.sources.media.seeking.index import NoIndex, Parts
 from shardline.sources.media.seeking.pieces import Pieces
@@ -24,6 +24,7 @@ from shardline.sources.media.sound import check_packet, samples_of, verify_check
 from shardline.sources.storage.lazy import Encoded, Range, is_remote, remembered
 
 _HEADER_AHEAD, _CLIP_AHEAD = 8 << 10, 128 << 10
+_MOST_BOXES = 16
 _LEAD = 0.25  # seconds in which a decoder settles, for all that one can hear
 _JITTER = 0.02  # seconds by which a frame's time may be off before that counts as a gap
 _INTERLEAVING = 12.0  # seconds by which sound may lag behind the frames in a file
@@ -94,8 +95,10 @@ def _seeks(file: Any) -> bool:
 def _read_header(data: Encoded, limits: Limits) -> _Header:
     source, table = Replayed(data, _HEADER_AHEAD, Fetched()), None
     head = source.read(_HEADER_AHEAD)
-    if is_remote(data) and head[4:8] in MP4_BOXES and b"mvex" in head:
-        source.prefetch([span for span in _fragment_lists(data, limits) if span[0] >= len(head)])
+    if head[4:8] in MP4_BOXES:
+        if is_remote(data) and b"mvex" in head:
+            source.prefetch([span for span in _fragment_lists(data, limits) if span[0] >= len(head)])
+        _check_boxes(source)
     with _opened(source, data) as (file, stream):
         if "mov" in file.format.name:
             with suppress(Irregular):
@@ -105,9 +108,21 @@ def _read_header(data: Encoded, limits: Limits) -> _Header:
     return _Header(table, Fetched() if table and table.origin is not None else source.fetched())
 
 
+def _check_boxes(source: Replayed) -> None:
+    """Refuse an MP4 that ends inside its header or its first packets. FFmpeg reads the same places."""
+    at, wanted = 0, {b"moov", b"mdat"}
+    for _ in range(_MOST_BOXES):
+        source.seek(at)
+        if not wanted or (box := next(boxes(source.read(16), 0, source.size - at), None)) is None:
+            return
+        at += box.stop
+        if box.name in wanted:
+            check_whole("audio", source.size, at)
+            wanted.remove(box.name)
+
+
 def _fragment_lists(data: Encoded, limits: Limits) -> list[Range]:
-    """Where a video's fragments list their packets. FFmpeg would read those one after the other, unless a `sidx`
-    box lists the fragments."""
+    """Where a video's fragments list their packets. With no `sidx` box, FFmpeg reads those one after the other."""
     file = Pieces(data, limits)
     with suppress(NoIndex):
         if b"sidx" not in file.read(0, _HEADER_AHEAD) and isinstance(parts := mp4.read_index(file).frames, Parts):
@@ -127,7 +142,7 @@ def _frames(file: Any, stream: Any, end: float) -> Iterator[Any]:
 def _placed(
     frames: Iterator[Any], stream: Any, start: float, end: float, latest: float, limits: Limits
 ) -> Stretch | None:
-    """None if the first frame is later than `latest`, so that some may be missing."""
+    """None if no frame is as early as `latest`, so that some may be missing."""
     stretch, at, packers = None, 0, dict[Any, Any]()
     for frame in frames:
         rate, time = frame.sample_rate, None if frame.pts is None else float(frame.pts * stream.time_base)
@@ -146,7 +161,9 @@ def _placed(
             ]
         if (at := at + frame.samples) >= stretch.first + len(stretch.samples):
             break
-    return stretch or _silence(stream.sample_rate, stream.layout.nb_channels, start, end, limits)
+    if stretch is None and latest == math.inf:
+        return _silence(stream.sample_rate, stream.layout.nb_channels, start, end, limits)
+    return stretch
 
 
 def _silence(rate: int, channels: int, start: float, end: float, limits: Limits) -> Stretch:
