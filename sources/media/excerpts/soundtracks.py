@@ -96,9 +96,9 @@ def _read_header(data: Encoded, limits: Limits) -> _Header:
     source, table = Replayed(data, _HEADER_AHEAD, Fetched()), None
     head = source.read(_HEADER_AHEAD)
     if head[4:8] in MP4_BOXES:
+        _check_boxes(source, limits)
         if is_remote(data) and b"mvex" in head:
             source.prefetch([span for span in _fragment_lists(data, limits) if span[0] >= len(head)])
-        _check_boxes(source)
     with _opened(source, data) as (file, stream):
         if "mov" in file.format.name:
             with suppress(Irregular):
@@ -108,7 +108,7 @@ def _read_header(data: Encoded, limits: Limits) -> _Header:
     return _Header(table, Fetched() if table and table.origin is not None else source.fetched())
 
 
-def _check_boxes(source: Replayed) -> None:
+def _check_boxes(source: Replayed, limits: Limits) -> None:
     """Refuse an MP4 that ends inside its header or its first packets. FFmpeg reads the same places."""
     at, wanted = 0, {b"moov", b"mdat"}
     for _ in range(_MOST_BOXES):
@@ -119,6 +119,11 @@ def _check_boxes(source: Replayed) -> None:
         if box.name in wanted:
             check_whole("audio", source.size, at)
             wanted.remove(box.name)
+            if box.name == b"moov":  # All of it in one request, and the first packets with it.
+                source.read(box.stop)
+                if source.tell() < at:
+                    limits.check("member_bytes", box.stop, "The header of an MP4")
+                    source.prefetch([(source.tell(), min(at + 4 * _HEADER_AHEAD, source.size))])
 
 
 def _fragment_lists(data: Encoded, limits: Limits) -> list[Range]:
