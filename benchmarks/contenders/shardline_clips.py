@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch  # noqa: F401 (a training script has imported it before the clock s
 
 import shardline as sl
 from benchmarks.contenders import SIDE
-from benchmarks.harness.clips import FRAMES, SECONDS, STRIDE, ClipJob
+from benchmarks.harness.clips import FRAMES, SECONDS, STRIDE, ClipJob, Loader
 
 
 @contextmanager
@@ -24,9 +25,14 @@ def lazy_files(root: str, names: Sequence[str]) -> Iterator[Any]:
         yield sl.files(listing, root=root, lazy=[Path(names[0]).suffix[1:]], seed=0)
 
 
-def clips(job: ClipJob) -> Iterator[Any]:
+def clips(job: ClipJob) -> Loader:
+    """Each pass builds a pipeline of its own, on the clock."""
+    return partial(_one_pass, job)
+
+
+def _one_pass(job: ClipJob, names: list[str]) -> Iterator[Any]:
     settings, start = dict(job.settings), "random" if job.start is None else job.start
-    with lazy_files(job.root, job.names) as files:
+    with lazy_files(job.root, names) as files:
         # The source shuffles all its samples, so a window would add nothing.
         shuffled = files.shuffle(settings.pop("window", job.batch))
         if job.is_video:

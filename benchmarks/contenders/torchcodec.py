@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from torchcodec.transforms import CenterCrop, Resize
 from benchmarks.contenders import SIDE
 from benchmarks.data.recordings import FPS, HEIGHT, WIDTH
 from benchmarks.data.utterances import RATE
-from benchmarks.harness.clips import FRAMES, SECONDS, STRIDE, ClipJob
+from benchmarks.harness.clips import FRAMES, SECONDS, STRIDE, ClipJob, Loader
 
 COVER = SIDE, round(WIDTH * SIDE / HEIGHT)
 
@@ -35,15 +36,12 @@ class Clips(Dataset):
     def pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.job.batch)
 
-    def __len__(self) -> int:
-        return len(self.job.names)
-
-    def __getitems__(self, rows: list[int]) -> list[tuple[Any, str]]:
+    def __getitems__(self, names: list[str]) -> list[tuple[Any, str]]:
         """With the setting `threads`, the files of a batch wait for the server together."""
-        return list((self.pool.map if self.settings.get("threads") else map)(self.__getitem__, rows))
+        return list((self.pool.map if self.settings.get("threads") else map)(self.__getitem__, names))
 
-    def __getitem__(self, row: int) -> tuple[Any, str]:
-        name, read = self.job.names[row], self._frames if self.job.is_video else self._sound
+    def __getitem__(self, name: str) -> tuple[Any, str]:
+        read = self._frames if self.job.is_video else self._sound
         path = f"{self.job.root}/{name}"
         if not self.job.base:
             return read(path), name
@@ -81,5 +79,14 @@ def _resized(frames: Any) -> Any:
     return scaled.permute(0, 2, 3, 1)[:, :, left : left + SIDE]
 
 
-def clips(job: ClipJob) -> Any:
-    return DataLoader(Clips(job), job.batch, shuffle=True, num_workers=job.settings["workers"])
+def clips(job: ClipJob) -> Loader:
+    """The workers live from pass to pass."""
+    order: list[str] = []
+    workers = job.settings["workers"]
+    loader = DataLoader(Clips(job), job.batch, sampler=order, num_workers=workers, persistent_workers=True)
+
+    def one_pass(names: list[str]) -> Iterator[Any]:
+        order[:] = random.sample(names, len(names))
+        return iter(loader)
+
+    return one_pass

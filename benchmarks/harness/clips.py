@@ -1,7 +1,7 @@
 """What runs in a contender's process when clips of long files are timed.
 
-A contender's module has `clips(job)`, which returns batches of (clips, the names of their files). A video's clip is
-uint8 of shape (FRAMES, SIDE, SIDE, 3), and a sound's is float32 of shape (SECONDS * RATE,).
+A contender's module has `clips(job)`, which returns a `Loader`. A video's clip is uint8 of shape
+(FRAMES, SIDE, SIDE, 3), and a sound's is float32 of shape (SECONDS * RATE,).
 """
 
 from __future__ import annotations
@@ -9,13 +9,15 @@ from __future__ import annotations
 import atexit
 import gc
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from benchmarks.contenders import SIDE
+from benchmarks.data import recordings
 from benchmarks.data.utterances import RATE
 from benchmarks.harness.checks import WrongOutput
 
@@ -23,10 +25,13 @@ FRAMES, STRIDE, SECONDS = 16, 2, 10
 # Two bilinear scalers differ by less. Neighbouring frames differ by more, since the camera moves.
 LEVELS = 3
 
+Loader = Callable[[list[str]], Iterator[Any]]
+"""Makes one shuffled pass over the named files, in batches of (clips, names)."""
+
 
 @dataclass(frozen=True)
 class ClipJob:
-    """Random clips from each of `names`, which are all links to `file`.
+    """Random clips of `file`, under its many names.
 
     Attributes:
         base: The URL that serves the file's folder, if it is not read from disk.
@@ -39,7 +44,6 @@ class ClipJob:
     batch: int = 8
     each: int = 1
     start: float | None = None
-    names: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -60,21 +64,28 @@ class _Current:
     """The loader of this process, which lives from one call to the next."""
 
     job: ClipJob
-    batches: Iterator[Any] = iter(())
-    seen: set[str]
+    loader: Loader | None = None
+    used = 0  # No name comes twice in a process, so no loader gains by remembering a header.
 
 
 @atexit.register
 def _drop() -> None:
-    _Current.batches = iter(())
+    _Current.loader = None
     gc.collect()
 
 
 def begin(module: str, job: ClipJob) -> None:
     """Build the loader."""
     _drop()
-    _Current.job, _Current.seen = job, set()
-    _Current.batches = iter(importlib.import_module(f"benchmarks.contenders.{module}").clips(job))
+    _Current.job, _Current.loader = job, importlib.import_module(f"benchmarks.contenders.{module}").clips(job)
+
+
+def _pass(batches: int) -> Callable[[], Iterator[Any]]:
+    """Make the names for a pass, and return what starts it."""
+    job, seen = _Current.job, set[str]()
+    names = recordings.names(job.file, _Current.used, batches * job.batch)
+    _Current.used += len(names)
+    return lambda: (checked(batch, job, seen) for batch in _Current.loader(names))
 
 
 def checked(batch: Any, job: ClipJob, seen: set[str]) -> Any:
@@ -91,17 +102,19 @@ def checked(batch: Any, job: ClipJob, seen: set[str]) -> Any:
 def first(module: str, job: ClipJob) -> Any:
     """One clip, to compare."""
     begin(module, job)
-    clip = checked(next(_Current.batches), job, set())[0].numpy().copy()
-    _drop()
-    return clip
+    (clips,) = _pass(1)()
+    return clips[0].numpy().copy()
 
 
-def rate(batches: int) -> float:
-    """Clips a second over the next batches."""
-    job, start = _Current.job, perf_counter()
-    for _ in range(batches):
-        checked(next(_Current.batches), job, _Current.seen)
-    return batches * job.batch * job.each / (perf_counter() - start)
+def rate(batches: int, take: int | None = None) -> float:
+    """Clips a second over a whole pass of so many batches, or over the first `take` of them."""
+    job, one_pass = _Current.job, _pass(batches)
+    start = perf_counter()
+    came = sum(1 for _ in islice(one_pass(), take))
+    elapsed = perf_counter() - start
+    if came != (take or batches):
+        raise WrongOutput(f"a pass gave {came} batches, not {take or batches}")
+    return came * job.batch * job.each / elapsed
 
 
 def compare(ours: Any, theirs: Any) -> None:

@@ -14,7 +14,7 @@ from benchmarks.harness.results import Table
 SMALL, LARGE = "small videos", "large videos"
 
 
-def peak(job: ClipJob, batches: int) -> tuple[float, float]:
+def peak(job: ClipJob, files: int, batches: int) -> tuple[float, float]:
     """The process's peak MB, and its MB before the first read."""
     import av  # noqa: F401
 
@@ -22,7 +22,7 @@ def peak(job: ClipJob, batches: int) -> tuple[float, float]:
 
     before = memory.own("VmRSS")
     clips.begin("shardline_clips", job)
-    clips.rate(batches)
+    clips.rate(files // job.batch, take=batches)
     return memory.own("VmHWM"), before
 
 
@@ -40,9 +40,9 @@ def run(bench: Bench) -> Iterator[Table]:
     table.method = f"one file under {2 * window:,} names; a large one is longer, so its header is larger too; "
     table.method += f"{batches * batch} clips of {FRAMES} frames in batches of {batch}, on the default threads"
     for name, file in prepare(bench).items():
-        names, settings = recordings.names(file, 0, 2 * window), {"window": window, "mode": "threads"}
         with servers.Faulty(bench, file.parent) as server:
-            top, before = bench.call(peak, ClipJob(file, server.url, batch, names=names, settings=settings), batches)
+            job = ClipJob(file, server.url, batch, settings={"window": window, "mode": "threads"})
+            top, before = bench.call(peak, job, 2 * window, batches)
         table.add(name, [top], {"above the imports": top - before, "MB a video": file.stat().st_size / 1e6})
     table.require(f"{LARGE} / {SMALL}", table.ratio(LARGE, SMALL), at_most=1.2)
     yield table

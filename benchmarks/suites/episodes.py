@@ -12,7 +12,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.checks import WrongOutput
 from benchmarks.harness.results import Table
 
-BATCH, FILES, WINDOW, JOINTS = 64, 5, 1000, 6
+BATCH, FILES, JOINTS = 64, 5, 6
 PERFECT = "a perfect shuffle"
 
 
@@ -50,10 +50,10 @@ def distinct(folder: Path, episodes: int) -> list[int]:
     """The distinct episodes in each full batch of an epoch."""
     import shardline as sl
 
-    frames = sl.parquet(str(folder / "*.parquet"), seed=0, shuffle=True)
+    frames = sl.parquet(str(folder / "*.parquet"), seed=0).shuffle_shards()
     windows = frames.windows({"state": [-1, 0], "action": 16}, episode="episode")
     counts, rows = [], []
-    for batch in windows.shuffle(WINDOW).batched(BATCH):
+    for batch in windows.batched(BATCH):
         rows += batch["action"][:, 0, 0].tolist()
         if len(batch["episode"]) == BATCH:
             counts.append(len(set(batch["episode"].tolist())))
@@ -70,7 +70,7 @@ def prepare(bench: Bench) -> tuple[Path, int]:
 def run(bench: Bench) -> Iterator[Table]:
     folder, episodes = prepare(bench)
     table = Table("episodes", f"Distinct episodes in a batch of {BATCH} windows", "episodes", PERFECT)
-    table.method = f"{episodes} episodes of 100 to 400 frames in {FILES} files; shuffle({WINDOW}) after the windows; "
+    table.method = f"{episodes} episodes of 100 to 400 frames in {FILES} files; a row group for each; "
     table.method += "the mean over a whole epoch"
     table.add(PERFECT, [perfect(lengths(episodes))])
     counts = bench.call(distinct, folder, episodes)
