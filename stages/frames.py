@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from shardline.sources.catalog import Catalog
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.hashing import Numbers
 from shardline.stages.base.arguments import brief, check_count
 from shardline.stages.base.buffers import Work
 from shardline.stages.base.items import Items, as_list, describe
-from shardline.stages.base.source import ShuffleShards
+from shardline.stages.base.source import Directive, ShuffleShards
 from shardline.stages.base.stage import PipelineStage, SampleStage
 from shardline.stages.samples import fields_of, get_field, own_name
 
@@ -159,6 +160,10 @@ class MixedWindows(EpisodeWindows):
         """The memory for the frames whose windows are mixed."""
         return int(self.mix_bytes or _MIX_BYTES)
 
+    def needs_episodes(self, catalog: Catalog) -> bool:
+        """Whether the count or the order rests on the column of episodes, if there is one."""
+        return not (self.keeps_count and catalog.block)
+
     def signature(self) -> str:
         return f"{super().signature()} of {self.episode!r} in {self.budget}"
 
@@ -170,6 +175,13 @@ class MixedWindows(EpisodeWindows):
             for at in anchors.tolist()
         ]
         return frames.pick(anchors).holding(held)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MixedBy(Directive):
+    """Tells the source that a later `stage` may take its order from a joined column, so that a state records that."""
+
+    stage: MixedWindows
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,12 +19,13 @@ from shardline.sources.storage import Storage
 from shardline.stages.base.items import duplicate
 from shardline.stages.base.source import Directive, Narrowing
 from shardline.stages.columns import Columns, chunks_of
+from shardline.stages.frames import MixedBy
 from shardline.stages.planned import Keys, PlannedBy
 from shardline.stages.segments import Segmented, Segments
 from shardline.stages.subset import Subset, chosen_by_key
 from shardline.stages.tables import Join, Weigh, Where
 
-CHOOSING = (Narrowing, Weigh, PlannedBy)
+CHOOSING = (Narrowing, Weigh, PlannedBy, MixedBy)
 """The directives that a `Selection` carries out."""
 
 _COPIES_AT_ONCE = 256
@@ -52,7 +53,8 @@ class Selection(Catalog):
         _check(whole, storage, [each for each in directives if not isinstance(each, Subset)])
         self.nbytes, self.urls = whole.nbytes, whole.urls
         self.sample_bytes, self.scatters = whole.sample_bytes, whole.scatters
-        self._masks = chosen_by_key(whole, subsets) if subsets else None
+        divides = any(isinstance(each, Segments) or (isinstance(each, Join) and each.many) for each in directives)
+        self._masks = chosen_by_key(whole, subsets, divides) if subsets else None
         self._facts = {} if self._masks is None else {"subset": _hash(self._masks)}
         self._whole, self._latest = whole, (-1, np.empty(0, np.int64))
         choice = self._apply(storage, directives)
@@ -67,6 +69,8 @@ class Selection(Catalog):
             elif isinstance(each, PlannedBy):
                 self.planned = each.stage.keys_in(self.chunks())
                 choice.append(self.planned.digest())
+            elif isinstance(each, MixedBy) and each.stage.needs_episodes(self):
+                choice.append(_joined_values(self._whole, each.stage.episode))
         self._facts |= {TABLE_CHOICE: digest(choice)} if any(choice) else {}
 
     def _apply(self, storage: Storage | None, directives: Sequence[Directive]) -> list[str]:
@@ -193,6 +197,15 @@ def _check(whole: Catalog, storage: Storage | None, of_tables: Sequence[Directiv
             "A subset needs the keys before anything is read. Index the shards (shardline index URLS), "
             "or filter while reading with .select()."
         )
+
+
+def _joined_values(catalog: Catalog, field: str) -> str:
+    """A hash of a field's values, if a join adds it."""
+    while isinstance(catalog, (Joined, Divided)):
+        if isinstance(catalog, Joined) and field in catalog.fields:
+            return digest(catalog.digests(field).tolist())
+        catalog = catalog.base
+    return ""
 
 
 def _with_rows(join: Join, joined: Joined, columns: Columns, parts: range, kept: Any) -> NDArray[np.bool_]:

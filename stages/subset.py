@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,8 +87,11 @@ class Subset(Narrowing):
         return ((places >= self.between[0]) & (places < self.between[1])) != self.outside
 
 
-def chosen_by_key(catalog: Catalog, subsets: Sequence[Subset]) -> list[Any]:
-    """For each part of a catalog with counts: which samples every subset keeps, as packed bits."""
+def chosen_by_key(catalog: Catalog, subsets: Sequence[Subset], divides: bool = False) -> list[Any]:
+    """For each part of a catalog with counts: which samples every subset keeps, as packed bits.
+
+    `divides` says that the samples will be divided into segments, whose keys a subset cannot choose.
+    """
     keeps = [matcher(subset.keep) for subset in subsets if subset.keep is not None]
     drops, matched = [matcher(subset.drop) for subset in subsets if subset.drop], set[Matcher]()
 
@@ -102,6 +106,12 @@ def chosen_by_key(catalog: Catalog, subsets: Sequence[Subset]) -> list[Any]:
 
     with ThreadPoolExecutor(16) as pool:
         masks = list(pool.map(choose, range(len(catalog.names)), np.diff(catalog.bounds).tolist()))
+    for keys in keeps + drops if divides else ():
+        if segment := min((key for key in map(str, keys.unmatched()) if re.search(r"#[0-9]+\Z", key)), default=None):
+            raise UsageError(
+                f"{segment!r} names a segment, but a subset chooses whole files. Give the file's own key, or choose "
+                "segments with .where(), for example on a table about them that is joined afterwards."
+            )
     if wanted := {key for keep in keeps for key in keep.unmatched()}:
         raise UsageError(
             f"{len(wanted)} of the keys to keep are not in the data, such as {min(wanted, key=str)!r}. {_KEY}"

@@ -286,3 +286,28 @@ def test_a_state_of_other_frames_is_refused(tmp_path, shuffled, countable):
         after.load_state_dict(before.state_dict(), strict=False)
         list(after)
     del running
+
+
+def test_a_table_with_other_episodes_does_not_claim_to_keep_the_place(tmp_path):
+    urls = write(tmp_path, [60], group=10)
+
+    def make(length, score):
+        table = pa.table({"x": np.arange(60), "run": np.arange(60) // length, "score": [score] * 60})
+        pq.write_table(table, path := tmp_path / f"{length}-{score}.pq")
+        return sl.parquet(urls).join(path, on="x").shuffle_shards().windows({"x": 2}, episode="run", mix_bytes=20_000)
+
+    before, rescored = make(5, 0), make(5, 1)
+    first = own(itertools.islice(running := iter(before), 25))
+    with pytest.warns(sl.ShardlineWarning, match="may repeat or go unseen"):
+        make(12, 0).load_state_dict(before.state_dict(), strict=False)
+    with pytest.warns(sl.ShardlineWarning, match="keeps its place"):
+        rescored.load_state_dict(before.state_dict(), strict=False)
+    assert sorted(first + own(rescored)) == list(range(60))
+    del running
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": False}, {"step": 2}], ids=str)
+def test_frames_that_are_shuffled_within_a_concatenation_are_refused(options):
+    frames = sl.dataset(table_of([9]).to_pylist(), shuffle=True)
+    with pytest.raises(sl.UsageError, match="stored order"):
+        list(sl.concat([frames]).windows(2, episode="episode", **options))

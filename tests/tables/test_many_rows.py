@@ -120,6 +120,13 @@ def test_a_split_keeps_the_segments_of_a_file_together(root):
     assert not {key[:5] for key in sides[0]} & {key[:5] for key in sides[1]}
 
 
+@pytest.mark.parametrize("option", ["keep", "drop"])
+def test_a_subset_refuses_the_key_of_a_segment(root, option):
+    for pipeline in captioned(root), source(root).join(root / "durations.parquet").segments(2):
+        with pytest.raises(sl.UsageError, match="'r0004#3' names a segment"):
+            len(pipeline.subset(**{option: [name(0), "r0004#3"]}))
+
+
 def test_filters_and_joins_go_before_and_after_it(root, tmp_path):
     scores = save(tmp_path / "scores.parquet", [{"key": key, "score": n} for n, key in enumerate(ALL)])
     classes = save(tmp_path / "classes.parquet", [{"n": n, "even": n % 2 == 0} for n in range(10)])

@@ -45,8 +45,7 @@ class MixedStretches(Stretches):
         super().__init__(node, reader, frames)
 
     def _find_episodes(self, stage: MixedWindows) -> Episodes | None:
-        """They are looked up only where the count or the order needs them."""
-        if stage.keeps_count and self._catalog.block:
+        if not stage.needs_episodes(self._catalog):
             return None
         known = find_episodes(self._catalog, stage.episode)
         if known is None and not stage.keeps_count:

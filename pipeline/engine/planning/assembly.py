@@ -58,7 +58,7 @@ class Assembly:
         self.given, self.source = tuple(stages), source
         self.shown = (source, *directives, *rest)
         directed = source.directed((*directives, *_planning(source, directives, rest)))
-        self.folded = (directed, *with_mixed_windows(directed, rest))
+        self.folded = with_mixed_windows(directed, rest)
         self.ranks = next(stage for stage in directives if isinstance(stage, SplitByRank))
         self.splits_by_worker = next(stage for stage in directives if isinstance(stage, SplitByWorker)).enabled
         check_order(rest, walk(self.folded))

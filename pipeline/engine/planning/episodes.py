@@ -10,8 +10,9 @@ from shardline.engine.planning.promises import POSITION, draws
 from shardline.sources.errors import UsageError
 from shardline.stages.base.source import Listed, Source
 from shardline.stages.base.stage import PipelineStage
-from shardline.stages.frames import EpisodeWindows, MixedWindows, StoredOrder
+from shardline.stages.frames import EpisodeWindows, MixedBy, MixedWindows, StoredOrder
 from shardline.stages.planned import PlannedBy
+from shardline.stages.tables import Join
 
 _STORED_ORDER = (
     "windows(episode=) needs the frames in their stored order, and {!r} changes that. To shuffle the episodes, call "
@@ -19,15 +20,19 @@ _STORED_ORDER = (
 )
 
 
-def with_mixed_windows(source: Source, rest: Sequence[PipelineStage]) -> list[PipelineStage]:
-    """The stages after a source. If that is shuffled, windows over its episodes take on the shuffling."""
-    shuffled = isinstance(source, Listed) and source.shuffles()
-    return [
+def with_mixed_windows(source: Source, rest: Sequence[PipelineStage]) -> tuple[PipelineStage, ...]:
+    """A source and the stages after it. If it is shuffled, windows over its episodes take on the shuffling."""
+    if not (isinstance(source, Listed) and source.shuffles()):
+        return source, *rest
+    rest = [
         MixedWindows(stage.frames, stage.episode, step=stage.step, pad=stage.pad, mix_bytes=stage.mix_bytes)
-        if shuffled and isinstance(stage, EpisodeWindows)
+        if isinstance(stage, EpisodeWindows)
         else stage
         for stage in rest
     ]
+    if source.find(Join):
+        source = source.directed((*source.directives, *(MixedBy(s) for s in rest if isinstance(s, MixedWindows))))
+    return source, *rest
 
 
 def check_episodes(node: Node, everything: Sequence[PipelineStage], shuffled_later: bool = False) -> list[str]:
@@ -72,7 +77,8 @@ def _check_mixed(node: Node) -> None:
 
 
 def _check_in_order(node: Node, shuffled_later: bool) -> list[str]:
-    for inner in node.walk() if node.kind == "frames" else ():  # Within sl.concat, or by a mixture around it.
+    # Within sl.concat, or by a mixture around it. Where frames are not counted, a sample may be a whole episode.
+    for inner in node.walk() if node.inputs[0].promises.holds(POSITION) else ():
         if inner.kind == "read" and inner.stage.shuffles(inner.placement.shuffled):
             raise UsageError(_STORED_ORDER.format(stages.ShuffleShards()))
     if node.stage.mix_bytes is not None:
