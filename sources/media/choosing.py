@@ -17,6 +17,7 @@ from shardline.sources.media.tracks import Video
 Times = NDArray[np.float64]
 
 _ROUNDING = 1e-3  # Tables and containers often round times to a millisecond.
+_FLOAT32 = 2.0**-24  # A table may also have rounded a time by this share of it.
 _LISTED_CLIPS = 4  # The frames of a span that is this many clips long are listed, even if that means reading them.
 _DRAWS = 8
 
@@ -29,8 +30,10 @@ class Span(NamedTuple):
 
     def cut(self, times: Times) -> Times:
         """The frames in the span. If it falls between two frames, the one that is showing."""
-        first, stop = np.searchsorted(times, [self.start - _ROUNDING, self.end - _ROUNDING]).tolist()
-        return times[first:stop] if first < stop else times[max(first - 1, 0) :][:1]
+        first, stop = np.searchsorted(times, [edge - _slack(times, edge) for edge in self]).tolist()
+        if first < stop:
+            return times[first:stop]
+        return times[int(_showing(times, self.start + _slack(times, self.start))) :][:1]
 
     def check(self, video: Video) -> None:
         """Raise if the video is over before the span starts."""
@@ -44,6 +47,7 @@ class Choice(NamedTuple):
     times: Times
     start: float
     seconds: float
+    end: float = math.inf  # The span's. From here on the sound is silent.
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Run:
     def choose(self, video: Video, span: Span, count: int, seed: int) -> list[Choice]:
         """`count` clips."""
         span.check(video)
+        choices = [choice._replace(end=span.end) for choice in self._choose(video, span, count, seed)]
+        return [_with_length(video, choice, self.frames * self.stride) for choice in choices]
+
+    def _choose(self, video: Video, span: Span, count: int, seed: int) -> list[Choice]:
         seeds = [derive(seed, number) if number else derive(seed) for number in range(count)]
         shares = np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
         if not video.is_listed:
@@ -101,8 +109,7 @@ class Run:
         for instant in instants.tolist():  # A start that is too late for the clip is drawn again.
             times = self._reach(video, span, instant, length)
             # A drawn instant takes the frame that is showing, so that the first is as likely as the others.
-            showing = max(int(np.searchsorted(times, instant, "right")) - 1, 0)
-            first = showing if self.start == "random" else int(_nearest(times, instant))
+            first = int((_showing if self.start == "random" else _nearest)(times, instant))
             if first < self._fitting(times):
                 break
         if not isinstance(self.start, str):
@@ -116,8 +123,10 @@ class Run:
         while True:
             late = min(late + length, end)
             times = span.cut(_around(video, early, late))
-            fitting = self._fitting(times)
-            if _nearest(times, instant) < fitting or (late >= end and (fitting > 0 or early <= span.start)):
+            fitting, first = self._fitting(times), int(_nearest(times, instant))
+            # After a pause, a clip by rate would seem to fit into the one frame that is known so far.
+            is_known = self.fps is None or times[first] + (self.frames - 1) / self.fps <= times[-1]
+            if (fitting > 0 or early <= span.start) if late >= end else (first < fitting and is_known):
                 return times
             early = max(early - length, span.start) if late >= end else early
             length *= 2
@@ -140,13 +149,20 @@ class Run:
 def evenly(video: Video, span: Span, frames: int, seed: int | None) -> Choice:
     """A frame from each of `frames` equal parts: its middle one, or with a seed any."""
     span.check(video)
-    end = max(min(span.end, video.last), span.start)
+    # The parts run from the span's first frame until its last is over, so that every frame has its full share.
+    edges = [min(edge, video.last) for edge in span]
+    known = video.times([(edge - _rounding(edge), edge) for edge in edges])
+    first, last = span.cut(known)[[0, -1]].tolist()
+    over = float(known[known > last][0]) if last < known[-1] else last + _pace(known[-2:])
+    end = min(over, span.end + max(first - span.start, 0))
     steps = np.arange(frames)
     shares = (steps + (0.5 if seed is None else uniform(spread(derive(seed), steps)))) / frames
-    instants = span.start + shares * (end - span.start)
+    instants = first + shares * (end - first)
     times = span.cut(video.times([(instant, instant) for instant in instants.tolist()]))
-    seconds = (span.end if math.isfinite(span.end) else end) - span.start
-    return Choice(times[_nearest(times, instants)], span.start, seconds)
+    if seed is None:  # A middle that falls where two frames meet takes the later one, however times were rounded.
+        instants += [_slack(times, instant) for instant in instants.tolist()]
+    seconds = max((span.end if math.isfinite(span.end) else end) - span.start, 0)
+    return _with_length(video, Choice(times[_showing(times, instants)], span.start, seconds, span.end), 1)
 
 
 def nearest_to(video: Video, wanted: Sequence[float], tolerance: float | None) -> Choice:
@@ -155,8 +171,9 @@ def nearest_to(video: Video, wanted: Sequence[float], tolerance: float | None) -
     times = video.times([(max(instant, 0), max(instant, 0)) for instant in sorted(set(wanted))])
     chosen = times[_nearest(times, instants)]
     if tolerance is not None:
-        worst = int(np.abs(chosen - instants).argmax())
-        if abs(chosen[worst] - instants[worst]) > tolerance:
+        misses = np.abs(chosen - instants) - _FLOAT32 * instants * (instants.astype(np.float32) == instants)
+        worst = int(misses.argmax())
+        if misses[worst] > tolerance:
             raise DataError(
                 f"No frame is within {tolerance} s of {instants[worst]:.4f} s: the nearest is at "
                 f"{chosen[worst]:.4f} s. Check that the times belong to this video, or pass a larger tolerance."
@@ -165,7 +182,15 @@ def nearest_to(video: Video, wanted: Sequence[float], tolerance: float | None) -
         raise DataError(f"A frame is wanted at {instants.min():.3f} s, but times count from the first frame, at 0.")
     elif instants.max() > times[-1]:
         _check_reached(video, float(instants.max()), "A frame is wanted at")
-    return Choice(chosen, float(chosen.min()), float(np.ptp(instants)) + _pace(np.unique(instants)))
+    seconds = float(np.ptp(instants)) + _pace(np.unique(instants))
+    return _with_length(video, Choice(chosen, float(chosen.min()), seconds), 1)
+
+
+def _with_length(video: Video, choice: Choice, frames: int) -> Choice:
+    """One frame alone tells no length. Then the sound lasts as long as `frames` of the frames near it."""
+    if choice.seconds:
+        return choice
+    return choice._replace(seconds=frames * _pace(_around(video, choice.times[0], choice.times[0])))
 
 
 def _check_reached(video: Video, instant: float, what: str) -> None:
@@ -176,8 +201,23 @@ def _check_reached(video: Video, instant: float, what: str) -> None:
 
 def _around(video: Video, start: float, end: float) -> Times:
     """The frames between two instants and one more on each side. `Video.times` may give others, with gaps."""
+    start -= _rounding(start)
     times = video.times([(start, end)])
     return times[max(int(np.searchsorted(times, start)) - 1, 0) : int(np.searchsorted(times, end, "right")) + 1]
+
+
+def _rounding(instant: float) -> float:
+    return _ROUNDING + _FLOAT32 * instant
+
+
+def _slack(times: Times, instant: float) -> float:
+    """How far from `instant` a frame may be and still be meant: as far as rounding goes, but well short of the next."""
+    near = int(np.searchsorted(times, instant))
+    return min(_rounding(instant), _pace(times[max(near - 2, 0) : near + 2]) / 4)
+
+
+def _showing(times: Times, instants: Times | float) -> NDArray[np.intp]:
+    return np.asarray(np.maximum(np.searchsorted(times, instants, "right") - 1, 0))
 
 
 def _nearest(times: Times, instants: Times | float) -> NDArray[np.intp]:

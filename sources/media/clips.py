@@ -18,7 +18,7 @@ from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
 from shardline.sources.media.choosing import Choice, Run, Span, evenly, nearest_to
 from shardline.sources.media.display import Converter, Picture, Pixels
-from shardline.sources.media.tracks import Video, with_video
+from shardline.sources.media.tracks import Video, advance, with_video
 from shardline.sources.storage.lazy import Encoded
 
 Bound = float | str | None
@@ -89,9 +89,8 @@ class _Chosen(Decoder):
         if self.times:
             value["times"] = np.stack([choice.times for choice in choices])[part]
         if self.audio is not None:
-            seconds = max(choice.seconds for choice in choices)  # One length, so that they stack.
-            sounds = [self.audio.between(data, origin + choice.start, seconds, limits) for choice in choices]
-            value["audio"] = Audio(np.stack([sound.samples for sound in sounds])[part], sounds[0].sample_rate)
+            samples, rate = _sounds(self.audio, data, choices, origin + advance(data, limits), limits)
+            value["audio"] = Audio(samples[part], rate)
         return value
 
     def _stack(self, video: Video, choices: list[Choice], seed: int, limits: Limits) -> Pixels:
@@ -183,6 +182,18 @@ class At(_Chosen):
         if isinstance(self.seconds, str):
             raise unfilled(self.seconds)
         return [nearest_to(video, self.seconds, self.tolerance)]
+
+
+def _sounds(audio: Waveform, data: Encoded, choices: list[Choice], origin: float, limits: Limits) -> Audio:
+    """The sound of each choice, along a new first axis."""
+    seconds = max(choice.seconds for choice in choices)  # One length, so that they stack.
+    if not seconds and audio.seconds is None:
+        raise DataError("A video of one frame does not tell how long its sound lasts. Give the waveform seconds=.")
+    sounds = [audio.between(data, origin + choice.start, seconds, limits) for choice in choices]
+    stack, rate = np.stack([sound.samples for sound in sounds]), sounds[0].sample_rate
+    for samples, choice in zip(stack, choices):
+        samples[..., round(min((choice.end - choice.start) * rate, samples.shape[-1])) :] = 0
+    return Audio(stack, rate)
 
 
 def _filled(within: tuple[Bound, Bound], sample: Mapping[str, Any]) -> tuple[Bound, Bound]:

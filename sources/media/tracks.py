@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardline.sources.errors import DataError, ShardlineWarning
+from shardline.sources.errors import DataError, ReadError, ShardlineWarning
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers
 from shardline.sources.limits import Limits
@@ -84,6 +84,18 @@ def with_video(data: Encoded, limits: Limits, job: Callable[[Video], T]) -> T:
     result = _with_bytes(data.read(), limits, job)
     warnings.warn(f"A lazy video is read whole, because {reason}. {REMUX}", ShardlineWarning, stacklevel=1)
     return result
+
+
+def advance(data: Encoded, limits: Limits) -> float:
+    """What to add to `Video.origin` to be in step with the sound, in an MP4 that was trimmed between two frames."""
+    if isinstance(data, bytes) and data[4:8] not in MP4_BOXES:
+        return 0
+    try:
+        return remembered(data, "video index", lambda: _read_index(Pieces(data, limits))).advance
+    except ReadError:
+        raise
+    except (NoIndex, DataError):  # FFmpeg has decoded the frames all the same, so its times stand.
+        return 0
 
 
 def _with_bytes(data: bytes, limits: Limits, job: Callable[[Video], T]) -> T:

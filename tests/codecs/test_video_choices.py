@@ -2,6 +2,7 @@
 
 import io
 import random
+import struct
 from fractions import Fraction
 
 import av
@@ -56,9 +57,9 @@ def test_frames_at_times_are_the_nearest(case):
 
 def test_a_spread_has_a_frame_from_each_part(case):
     data, whole, times = case
-    middles = (np.arange(5) + 0.5) / 5 * times[-1]
+    middles = (np.arange(5) + 0.5) / 5 * (2 * times[-1] - times[-2])
     got = numbers(sl.video.spread(5, times=True)(data), whole, times)
-    assert np.allclose(abs(times[got] - middles), abs(times[nearest(times, middles)] - middles))
+    assert (times[got] <= middles + 1e-3).all() and (middles < times[got + 1]).all()
     drawn = sl.video.spread(4, random=True, within=(1, 3), times=True)
     picks = np.array([times[numbers(drawn(data, seed), whole, times)] for seed in range(6)])
     assert (abs(picks - [1.25, 1.75, 2.25, 2.75]) < 0.33).all() and picks.min() > 0.999 and picks.max() < 3
@@ -112,6 +113,18 @@ def test_all_frames_of_a_clip_share_one_crop_and_flip():
     assert len(set(draws)) == 12 and {way for *_, way in draws} == {1, -1}
     assert np.array_equal(sl.video.at(0, crop=sl.image.center_crop(20))(data), whole[:1, 14:34, 22:42])
     assert sl.video.spread(2, crop=sl.image.resize(24))(data).shape == (2, 24, 32, 3)
+
+
+def test_the_sound_is_in_step_after_a_trim_between_two_frames(tmp_path):
+    data = bytearray(talkie("mp4", 0))
+    pictures = data.index(b"elst") + 12
+    for at, ticks_skipped in ((pictures, 6528), (data.index(b"elst", pictures) + 12, 4080)):  # 0.51 s of each track
+        length, start = struct.unpack_from(">II", data, at)
+        struct.pack_into(">II", data, at, length - 510, start + ticks_skipped)
+    for field in (bytes(data), lazy(tmp_path, data)):
+        value = sl.video.clip(2, start=1, audio=sl.audio.waveform(mono=True))(field)
+        assert abs(value["frames"][0].mean() - 38) < 1.5
+        assert abs(value["audio"].samples[0] * 10 - 38 / 25) < 1e-3
 
 
 def talkie(container, first):
@@ -193,3 +206,72 @@ def test_starts_that_are_drawn_in_time_are_even(kind, tmp_path):
     got = numbers(decoder(lazy(tmp_path, data), 0), whole, times)
     counts = np.bincount(got[:, 0])[20:]
     assert (np.diff(got) == 1).all() and len(counts) == 21 and counts.min() > 15 and counts.max() < 50
+
+
+def stamped(container, stamps, rate):
+    """A film with frames at these multiples of 1 / rate."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", container, container_options={"cluster_size_limit": "1"}) as file:
+        stream = file.add_stream("libx264", rate, options={"g": "5", "threads": "1"})
+        stream.width = stream.height = 16
+        for number, stamp in enumerate(stamps):
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), number, np.uint8), "rgb24")
+            frame.pts, frame.time_base = stamp, Fraction(1, rate)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+    return buffer.getvalue()
+
+
+def ticks(decoder, data, rate=30, seed=0):
+    return np.round(decoder(data, seed)["times"] * rate).astype(int).tolist()
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_a_spread_treats_all_frames_alike(container, tmp_path):
+    data = stamped(container, range(60), 30)
+    for field in (data, lazy(tmp_path, data)):
+        assert ticks(sl.video.spread(6, times=True), field) == [5, 15, 25, 35, 45, 55]
+        assert ticks(sl.video.spread(120, times=True), field) == np.arange(60).repeat(2).tolist()
+        for start, first in ((0, 0), (0.7, 21), (0.71, 22), (0.73, 22)):
+            all_nine = sl.video.spread(9, within=(start, start + 0.3), times=True)
+            assert ticks(all_nine, field) == list(range(first, first + 9))
+        drawn = np.array(ticks(sl.video.spread(30, random=True, times=True), field))
+        assert (drawn // 2 == np.arange(30)).all() and 0 < (drawn % 2).sum() < 30
+
+
+def test_a_lazy_clip_that_starts_after_a_pause_goes_on(tmp_path):
+    data = stamped("matroska", [*range(30), *range(90, 120)], 30)
+    decoder = sl.video.clip(4, fps=15, start=2.3, times=True)
+    assert ticks(decoder, lazy(tmp_path, data)) == ticks(decoder, data) == [90, 92, 94, 96]
+
+
+def test_the_edges_of_a_span(tmp_path):
+    data = stamped("matroska", range(60), 30)
+    for field in (data, lazy(tmp_path, data)):
+        assert ticks(sl.video.clip(1, within=(1, 1.0005), times=True), field) == [30]
+        ends = sl.video.clip(1, start="center", clips=2, within=(0, 31 / 30), times=True)  # Frame 31 is at 1.033.
+        assert ticks(ends, field) == [[0], [30]]
+    fast = stamped("mp4", range(60), 2000)
+    assert ticks(sl.video.clip(3, within=(0.01, 0.0115), times=True), fast, 2000) == [20, 21, 22]
+
+
+def test_late_times_may_have_been_float32():
+    stamps = [0, *range(2_000_000, 2_000_012)]
+    data = stamped("mp4", stamps, 30)
+    rounded = (np.array(stamps) / 30).astype(np.float32).tolist()
+    assert ticks(sl.video.at(rounded, tolerance=1e-4, times=True), data) == stamps
+    for n in range(3, 10):
+        assert ticks(sl.video.clip(2, within=(rounded[n], rounded[n + 2]), times=True), data) == stamps[n : n + 2]
+    with pytest.raises(DataError, match="No frame is within"):
+        sl.video.at(stamps[5] / 30 + 1e-3, tolerance=1e-4)(data)
+
+
+def test_a_sound_is_never_empty_and_ends_with_its_span():
+    data, sound = talkie("mp4", 0), sl.audio.waveform(mono=True)
+    assert sl.video.at(1, audio=sound)(data)["audio"].samples.shape == (320,)
+    assert sl.video.spread(2, audio=sound)(data, 0)["audio"].samples.shape == (32_000,)
+    for end, heard in ((1.04, 320), (1.08, 640)):
+        samples = sl.video.clip(5, within=(1, end), audio=sound)(data, 0)["audio"].samples
+        assert samples.shape == (1600,) and samples[:heard].all() and not samples[heard:].any()
+    with pytest.raises(DataError, match="seconds="):
+        sl.video.clip(2, audio=sound)(talkie("mp4", 99), 0)

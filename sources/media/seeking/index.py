@@ -96,6 +96,7 @@ class Index(NamedTuple):
     description: bytes  # a file of the same format with that track alone, and with no packets
     tick: Fraction  # of the container's clock, in seconds
     frames: Listing | Parts
+    advance: float = 0  # seconds. If an edit starts between two frames, FFmpeg moves all frames this much earlier.
 
     @property
     def nbytes(self) -> int:

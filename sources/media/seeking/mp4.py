@@ -49,14 +49,15 @@ def read_index(file: Pieces) -> Index:
         if not len(packets.stamps):
             raise damaged(b"mvex", "does not name the video track")
     _check_rest(file, place.stop)
-    is_shown = np.ones(len(packets.stamps), bool)
+    is_shown, advance = np.ones(len(packets.stamps), bool), 0
     if edit:
         delay, start, length = edit
         is_shown = (packets.stamps >= start) & (packets.stamps < start + length)
         if not is_shown.any():
             raise NoIndex("its edit list shows no frame")
-        packets = packets._replace(stamps=packets.stamps - packets.stamps[is_shown].min() + delay)
-    return Index(description, tick, Listing(packets, is_shown, tick))
+        advance = int(packets.stamps[is_shown].min()) - start
+        packets = packets._replace(stamps=packets.stamps - start - advance + delay)
+    return Index(description, tick, Listing(packets, is_shown, tick), float(advance * tick))
 
 
 def _find_header(file: Pieces) -> tuple[bytes, Box]:
