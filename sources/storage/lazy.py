@@ -19,7 +19,7 @@ from shardline.sources.storage.recent import Recent
 from shardline.sources.storage.settings import Cache, Transport
 from shardline.sources.storage.storage import Storage
 from shardline.sources.storage.streams import RangeFile
-from shardline.sources.storage.urls import is_command, redact
+from shardline.sources.storage.urls import basename, is_command, redact
 
 T = TypeVar("T")
 Range = tuple[int, int]
@@ -113,7 +113,8 @@ class LazyFile:
         if self._stat is None:
             url, start, size = self._extent[:3]
             with self._reading():
-                stat = self._storage.seen(url) if self._remote else self._storage.stat(url, pin=False)
+                is_shared = self._remote and lending.in_pass()
+                stat = self._storage.seen(url) if is_shared else self._storage.stat(url, pin=False)
                 if stat.size is None:
                     raise UsageError(
                         f"{redact(url)} cannot be lazy: it has no size, so it cannot be read by range. Name a plain "
@@ -189,6 +190,11 @@ def _received(storage: lending.Packed, extent: Extent, stat: Stat | None) -> Laz
     return refer(lending.unpack(storage), extent, stat)
 
 
+def mark_of(file: LazyFile) -> str:
+    """Tells one reference from another without a read, and stays the same when the data is moved or signed anew."""
+    return file._extent.member or basename(file._extent.url)
+
+
 def is_storage_fault(error: BaseException) -> bool:
     """Whether a lazy file's bytes could not be had, which says nothing against the sample."""
     return isinstance(error, ReadError) and "_of_lazy_file" in vars(error)
@@ -243,5 +249,7 @@ def remembered(data: Encoded, kind: str, build: Callable[[], T]) -> T:
         return build()
     stat, (url, start) = data._version(), data._extent[:2]
     # Where the storage tells no version, a header is trusted only as long as the file's size is.
+    if stat.version is None and not lending.in_pass():
+        return build()
     version = data._storage.era() if stat.version is None else stat.version
     return _headers.get((url if data._remote else os.path.abspath(url), stat.size, version, start, kind), build)

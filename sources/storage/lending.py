@@ -14,7 +14,7 @@ from typing import Any
 from shardline.sources.errors import UsageError, cause_of
 from shardline.sources.storage.settings import Cache, Transport
 from shardline.sources.storage.storage import Storage
-from shardline.sources.storage.urls import origin
+from shardline.sources.storage.urls import origin, scheme
 
 Packed = tuple[str, bytes]
 """A name that stands for a storage in all processes, and its pickle."""
@@ -27,6 +27,8 @@ _by_name: weakref.WeakValueDictionary[str, Storage] = weakref.WeakValueDictionar
 # No pipeline owns these. They are kept so that their connections outlive the files that use them.
 _received: deque[Storage] = deque(maxlen=_KEPT)
 _by_settings: deque[tuple[Any, Storage]] = deque(maxlen=_KEPT)
+_passes: weakref.WeakSet[Any] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_passes.clear)
 
 
 def pack(storage: Storage) -> Packed:
@@ -71,6 +73,23 @@ def unowned() -> list[Storage]:
     return [*_received, *(storage for _, storage in list(_by_settings))]
 
 
+def begin_pass(reader: Any) -> None:
+    """From now on, and while `reader` lives or until its `end_pass`, a URL's size is asked for only once."""
+    for storage in unowned():
+        storage.forget_versions()
+    _passes.add(reader)
+
+
+def end_pass(reader: Any) -> None:
+    """Undo `begin_pass`."""
+    _passes.discard(reader)
+
+
+def in_pass() -> bool:
+    """Whether what a storage has seen may be trusted. At other times nothing would ever make it forget."""
+    return bool(_passes)
+
+
 def take_traffic() -> dict[str, Counter[str]]:
     """In a worker process: what its copies have counted since the last call, for `add_traffic`."""
     traffic = {}
@@ -88,16 +107,21 @@ def add_traffic(traffic: Mapping[str, Counter[str]]) -> None:
             storage.count(counts)
 
 
+def _hosts(url: str) -> str:
+    """The host or bucket. A chain has one in each link."""
+    return "::".join(origin(link) or link for link in url.split("::")) if scheme(url) == "chain" else origin(url)
+
+
 class Lenders:
     """A pipeline's storages, by the host or bucket that each reads. So no credential is lent to another host."""
 
     def __init__(self, pairs: Iterable[tuple[str, Storage]] = ()) -> None:
-        self._storages = {origin(url): storage for url, storage in reversed(list(pairs))}
+        self._storages = {_hosts(url): storage for url, storage in reversed(list(pairs))}
         self._sent: dict[str, Packed] | None = None
 
     def get(self, url: str) -> Storage | None:
         """The storage of the first source that lies where `url` does."""
-        place = origin(url)
+        place = _hosts(url)
         if place not in self._storages and self._sent and place in self._sent:
             return unpack(self._sent[place])
         return self._storages.get(place)

@@ -99,7 +99,7 @@ class Turns:
                 self._give()
 
         calls = [(_Call(self, next(self._numbers)), item) for item in items]
-        with nullcontext() if _current.call else self._closable():
+        with nullcontext() if _current.call else self.closable():
             return at_once(run, calls)
 
     def close(self) -> None:
@@ -109,7 +109,8 @@ class Turns:
             own.set()
 
     @contextmanager
-    def _closable(self) -> Iterator[None]:
+    def closable(self) -> Iterator[None]:
+        """Meanwhile, `close` ends this thread's reads too."""
         self._running.add(own := cancel.Cancel())
         try:
             if self._closed:

@@ -13,6 +13,8 @@ from zlib import crc32
 
 import numpy as np
 
+from shardline.sources.storage.lazy import LazyFile, mark_of
+
 _DEEPEST, _WIDEST, _SAMPLED, _ENDS = 5, 32, 4, 64
 _OBJECT_BYTES = 64
 
@@ -78,6 +80,8 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
     kind = type(value)
     if isinstance(value, os.PathLike):
         value = os.path.basename(value)
+    elif kind is LazyFile:
+        value = mark_of(value)
     elif isinstance(value, UserDict):
         value = value.data
     elif kind is MappingProxyType:

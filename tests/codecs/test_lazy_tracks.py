@@ -210,7 +210,8 @@ def test_sixteen_frames_of_ten_minutes_cost_little(container, muxing, index, fir
         requests, sent = server.requests, server.bytes_sent
         assert requests <= first and sent <= 1.5 * (len(data) - data.rindex(index) + 16 * group)
         with_video(LazyFile(f"{server.url}/long"), Limits(), lambda video: spread(video, 16))
-        assert server.requests - requests <= later and server.bytes_sent - sent < sent  # The header is remembered.
+        # The header is remembered. Outside a pass, the size is asked for again.
+        assert server.requests - requests <= later + 1 and server.bytes_sent - sent < sent
     assert np.array_equal(images, with_video(data, Limits(), lambda video: spread(video, 16)))
 
 

@@ -27,10 +27,11 @@ from long_sounds import (
 )
 
 import shardline as sl
-from shardline.sources.audio import segment, waveform
+from shardline.sources.audio import encode_audio, segment, waveform
 from shardline.sources.errors import DataError, LimitError, UsageError
 from shardline.sources.limits import Limits
 from shardline.sources.media.excerpts import recordings
+from shardline.sources.media.lengths import ogg_pages
 from shardline.sources.video import encode_video
 
 slow = pytest.mark.slow
@@ -177,6 +178,7 @@ def test_noise_in_aac_is_that_of_a_whole_decode_unless_that_is_waived(monkeypatc
     assert 0.8 < np.corrcoef(other[0], samples[0, 90_000:120_000])[0, 1] < 1 - 1e-6
 
 
+LENGTHS = (16_000, 200_000)
 IRREGULAR = {
     "aiff": lambda: by_libsndfile("AIFF"),
     "adpcm": lambda: by_libsndfile("WAV", "IMA_ADPCM"),
@@ -186,6 +188,11 @@ IRREGULAR = {
     "three flacs of one length": lambda: flac() * 3,
     "chained oggs": lambda: by_libsndfile("OGG", "VORBIS") + by_libsndfile("OGG", "VORBIS", seconds=3),
     "one ogg twice": lambda: by_libsndfile("OGG", "VORBIS") * 2,
+    "a short ogg before a long one": lambda: b"".join(encode_audio((signal(n, 1).T, 8000), "ogg") for n in LENGTHS),
+    "a short piped flac before a long one": lambda: b"".join(
+        by_ffmpeg("flac", "flac", 8000, seconds=n // 8000, piped=True) for n in LENGTHS
+    ),
+    "eleven flacs of one length": lambda: flac(seconds=3) * 11,
     "mp3s of two rates": lambda: mp3() + mp3(22_050, seconds=2),
 }
 
@@ -198,6 +205,28 @@ def test_a_file_that_cannot_be_sought_in_is_decoded_whole(name, lazy, monkeypatc
     for source in (data, lazy(data)):
         with pytest.warns(sl.ShardlineWarning, match="decoded whole for each segment, because .* ffmpeg -i"):
             assert np.array_equal(part(source, first, first + 999, rate), samples[:, first : first + 999])
+
+
+@pytest.mark.parametrize("name", [name for name in IRREGULAR if "before a long" in name])
+def test_a_short_sound_in_front_does_not_shift_the_rest(name, lazy):
+    samples, rate = whole(data := IRREGULAR[name]())
+    for source in (data, lazy(data)):
+        assert np.array_equal(part(source, 150_000, 151_000, rate), samples[:, 150_000:151_000])
+
+
+@pytest.mark.parametrize("codec", ["VORBIS", "OPUS", "flac"])
+def test_an_ogg_page_that_is_damaged_or_missing_is_an_error(codec):
+    data = by_ffmpeg("ogg", codec) if codec == "flac" else by_libsndfile("OGG", codec)
+    pages = list(ogg_pages(data))
+    broken = [data[: pages[3][0]] + data[pages[3][1] :]]
+    for start, stop in (pages[2], pages[3], pages[-1]):
+        broken += [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (start, stop - 5)]
+    for one in broken:
+        for decode, source in ((waveform(), one), (waveform(), one + data), (segment(offset=0), one)):
+            with pytest.raises(DataError, match="damaged between bytes"):
+                decode(source)
+    broadcast = data[: pages[2][0]] + data[pages[4][0] :]
+    assert np.array_equal(waveform()(broadcast).samples[:, -9000:], whole(data).samples[:, -9000:])
 
 
 @pytest.mark.parametrize("name", [name for name in COMMON if name != "piped wav"])
@@ -250,7 +279,7 @@ def test_the_bytes_and_requests_for_ten_seconds_of_a_long_flac(tmp_path, has_tab
     (tmp_path / "long.flac").write_bytes(with_seek_table(data, 140) if has_table else data)
     samples, rate = whole(data)
     with serve(tmp_path) as server:
-        for number, offset in enumerate((211, 30, 95, 260, 97)):
+        for number, offset in enumerate(sl.dataset([211, 30, 95, 260, 97])):  # A pass asks once for the size.
             file, expected = sl.LazyFile(f"{server.url}/long.flac"), samples[:, offset * rate : (offset + 10) * rate]
             soundfile.write(alone := io.BytesIO(), expected[0], rate, format="FLAC", compression_level=0)
             found, fetched, requests = costs(server, lambda: segment(10, offset=offset)(file))  # noqa: B023

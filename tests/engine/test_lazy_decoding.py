@@ -256,3 +256,55 @@ def test_a_window_of_large_members_takes_no_more_memory(tmp_path):
             assert server.bytes_sent < 3_000_000
         (tmp_path / f"{size}.tar").unlink()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_closing_ends_the_reads_of_a_function_on_threads(data):
+    stalled, release, ended = threading.Event(), threading.Event(), []
+
+    def stall(handler):
+        if handler.command == "GET" and handler.path == "/001.bin":
+            stalled.set()
+            release.wait(30)
+
+    def read(sample):
+        try:
+            return sample["bin"].read()
+        finally:
+            ended.append(sample["__key__"])
+
+    with serve(data, intercept=stall) as server:
+        files = [{"__key__": n, "bin": sl.LazyFile(f"{server.url}/{n}.bin")} for n in ("000", "001")]
+        samples = iter(sl.dataset(files).map(read).parallel(2, mode="threads"))
+        assert next(samples) == content(0)
+        assert stalled.wait(20)
+        samples.close()
+        keys = sorted(ended)
+        release.set()
+    assert keys == ["000", "001"]
+
+
+def test_a_resume_notices_that_a_generator_gives_other_references(data):
+    def build(step):
+        def files(_):
+            return ({"bin": sl.LazyFile(data / f"{n:03}.bin")} for n in range(6)[::step])
+
+        return sl.dataset([0]).flat_map(files)
+
+    state, same, other = stop_after(build(1), 2)[1], build(1), build(-1)
+    same.load_state_dict(state)
+    assert [sample["bin"].read() for sample in same] == [content(n) for n in range(2, 6)]
+    other.load_state_dict(state)
+    with pytest.raises(sl.StateError, match="not as it was"):
+        list(other)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_each_pass_asks_once_for_a_files_size(tmp_path, workers):
+    with serve(tmp_path) as server:
+        urls = sl.dataset([f"{server.url}/a.bin"] * 5)
+        sizes = urls.map(lambda url: sl.LazyFile(url).size).parallel(workers, mode="processes")
+        for size in (3, 7):
+            (tmp_path / "a.bin").write_bytes(bytes(size))
+            assert list(sizes) == [size] * 5
+        sizes.close()
+        assert server.requests == 2

@@ -11,7 +11,9 @@ import pytest
 from faulty_http import serve
 
 import shardline as sl
+from shardline.sources.storage import Storage
 from shardline.sources.storage.lazy import read_ranges, remembered
+from shardline.sources.storage.lending import Lenders
 from shardline.sources.storage.recent import Recent
 
 DATA = random.Random(0).randbytes(5 << 20)
@@ -55,9 +57,9 @@ def test_ranges_are_in_flight_together(root):
     assert not barrier.broken
 
 
-def test_new_objects_share_the_size_and_the_connection(root):
+def test_new_objects_in_a_pass_share_the_size_and_the_connection(root):
     with serve(root) as server:
-        for n in range(10):
+        for n in sl.dataset(range(10)):
             file = sl.LazyFile(f"{server.url}/a.bin", storage_options={"headers": {"A": "b"}})
             assert (file.size, pickle.loads(pickle.dumps(file)).read(n, n + 1)) == (len(DATA), DATA[n : n + 1])
         assert (server.requests, server.accepted) == (11, 1)
@@ -85,7 +87,7 @@ def test_the_cache_keeps_only_what_was_read(root, tmp_path_factory):
             assert (
                 sl.LazyFile(f"{server.url}/a.bin", cache=cache).read(2_000_000, 2_050_000) == DATA[2_000_000:2_050_000]
             )
-        assert server.requests == 2
+        assert server.requests == 3
         assert server.bytes_sent < 120_000
 
 
@@ -120,3 +122,20 @@ def test_a_forked_child_does_not_wait_for_its_parents_thread(root):
     done.set()
     thread.join()
     assert code == 7
+
+
+def test_outside_a_pass_a_new_object_never_has_an_old_size_or_header(root):
+    with serve(root) as server:
+        for transport in (None, sl.Transport(version_by="size")):
+            for data in (b"one", b"three", b"seven"):
+                (root / "a.bin").write_bytes(data)
+                os.utime(root / "a.bin", (data[0], data[0]))
+                file = sl.LazyFile(f"{server.url}/a.bin", transport=transport)
+                assert (file.size, file.read(3, 5)) == (len(data), data[3:])
+                assert remembered(file, "all", file.read) == data
+
+
+def test_a_chain_borrows_only_from_a_chain_with_the_same_hosts():
+    lenders = Lenders([("zip://in/a.csv::https://one.invalid/a.zip", storage := Storage())])
+    assert lenders.get("zip://in/b.mp4::https://one.invalid/b.zip") is storage
+    assert lenders.get("zip://in/b.mp4::https://two.invalid/b.zip") is None

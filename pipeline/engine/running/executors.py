@@ -18,6 +18,7 @@ from shardline.engine.running.program import SLICE, Outcome, Program, Runner
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.errors import UsageError, WorkerError
 from shardline.sources.storage import lending
+from shardline.sources.storage.cancel import Cancelled
 from shardline.sources.threads import join
 from shardline.stages.base.buffers import BufferPool
 from shardline.stages.base.items import Items
@@ -143,6 +144,10 @@ class Threads(_Pool):
         self._runner.turns.close()
         super().close()
 
+    def _serve(self, number: int, prepare: Job) -> None:
+        with suppress(Cancelled), self._runner.turns.closable():  # User code may be reading a lazy file.
+            super()._serve(number, prepare)
+
     def submit(self, program: Program, items: Items) -> Task:
         task, runner = Task(), self._runner
         if not program.member_calls or len(items) > 1 or program.waits:
@@ -186,6 +191,7 @@ class Processes(_Pool):
         self._stand_in: tuple[Runner, Watchdog] | None = None
         self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
         self._turns = [threading.Lock() for _ in range(self.size)]
+        self.pass_number = 0
 
     def _pickled(self) -> tuple[list[Any], bytes]:
         try:
@@ -228,7 +234,7 @@ class Processes(_Pool):
 
     def submit(self, program: Program, items: Items) -> Task:
         task = Task()
-        task.unclaimed.append((program, items))
+        task.unclaimed.append((program._replace(pass_number=self.pass_number), items))
         self._jobs.put(partial(self._call, task))
         return task
 
@@ -278,9 +284,13 @@ def _set_up(
     """In a worker process: gives the function that runs its tasks."""
     Watchdog(stages, seconds).start()
     parallel.initialise(number)
-    runner = Runner(stages, BufferPool(), seeds_globals=True)
+    runner, pass_number = Runner(stages, BufferPool(), seeds_globals=True), -1
 
     def run(request: tuple[Program, Items]) -> Outcome:
+        nonlocal pass_number
+        if request[0].pass_number > pass_number:
+            pass_number = request[0].pass_number
+            lending.begin_pass(runner)
         outcome = runner.run(*request)
         outcome.traffic = lending.take_traffic()
         for report in outcome.reports:
@@ -313,8 +323,10 @@ class Executors:
 
     def refresh(self) -> None:
         """Before a pass: drop workers whose copy of the user's functions is out of date."""
-        if isinstance(pool := self._pools.get("processes"), Processes) and pool.outdated():
-            self._pools.pop("processes").close()
+        if isinstance(pool := self._pools.get("processes"), Processes):
+            pool.pass_number += 1
+            if pool.outdated():
+                self._pools.pop("processes").close()
 
     def close(self) -> None:
         """End every thread and process."""

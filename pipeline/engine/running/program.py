@@ -65,6 +65,7 @@ class Program(NamedTuple):
     over.
 
     With `waits`, earlier tasks have waited for a server, so all of this one's groups are worked on at once.
+    By `pass_number` a worker process knows that a new pass has begun.
     """
 
     calls: list[Call]
@@ -81,6 +82,7 @@ class Program(NamedTuple):
     passed: int = 0
     waits: bool = False
     lenders: Lenders | None = None
+    pass_number: int = 0
 
 
 class Report(NamedTuple):

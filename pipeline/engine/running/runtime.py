@@ -187,8 +187,7 @@ class Runtime:
         self._passes += 1
         self.watchdog.start()
         if self._passes == 1:
-            for storage in lending.unowned():
-                storage.forget_versions()
+            lending.begin_pass(self)
             self.executors.refresh()
             self.prefetcher.begin_pass()
 
@@ -197,6 +196,7 @@ class Runtime:
         self._passes -= 1
         if self._passes or self.pid != os.getpid():
             return
+        lending.end_pass(self)
         self.watchdog.stop()
         if next_epoch is None:
             self.close()
