@@ -147,7 +147,8 @@ def _durations(stage: Segments, columns: Columns, wanted: NDArray[np.bool_]) -> 
     values = columns.evaluate_one(stage.duration, f"The duration in {stage!r}")
     if values.dtype.kind not in "iuf":
         raise UsageError(f"{stage!r} needs durations in seconds, but {columns.sample(0)} has {brief(values[0])}.")
-    durations = values.astype(np.float64)
+    # A float32's error exceeds the slack, and would add or cost a segment. Its shortest decimal is what was meant.
+    durations = (values.astype("S") if values.dtype == np.float32 else values).astype(np.float64)
     usable = (durations >= 0) & (durations <= _MOST_SEGMENTS * stage.step)
     if len(bad := np.flatnonzero(wanted & ~usable)):
         raise UsageError(

@@ -63,6 +63,13 @@ def test_the_times_are_those_of_exact_arithmetic(tmp_path, remainder, short):
         assert list(zip(pipeline.column("start"), pipeline.column("end"))) == [each[1:] for each in expected]
 
 
+@pytest.mark.parametrize("remainder", ["keep", "overlap", "drop"])
+def test_the_rounding_of_a_float32_neither_adds_nor_costs_a_segment(tmp_path, remainder):
+    durations = [{"duration": np.float32(each)} for each in (600.2, 300.1, 900.3)]  # One is a little more, one less.
+    cut = sl.parquet(save(tmp_path / "float32.parquet", durations)).segments(300.1, remainder=remainder)
+    assert cut.column("end").tolist() == [300.1, 600.2, 300.1, 300.1, 600.2, 900.3]
+
+
 def test_what_is_left_out_is_counted_in_a_warning(tmp_path):
     whole = timed(tmp_path, [25, 20, 4, 13, 999]).where(lambda columns: columns["duration"] < 99)
     with pytest.warns(sl.ShardlineWarning, match=r"the ends of 2 files and 1 short files: 12\.0 of 62\.0 seconds"):
