@@ -174,23 +174,32 @@ class Segment(Decoder):
     def _cut(self, seed: int, sound: Recording) -> Audio:
         rate, (offset, duration, end, start, stop) = sound.rate, self.times
         start = start or 0
-        low, high = round(start * rate), sound.length if stop is None else min(round(stop * rate), sound.length)
+        low, high = _sample_at(start, rate), sound.length if stop is None else _sample_at(stop, rate)
+        if stop is not None and duration is not None and start + (offset or 0) + duration <= stop + 0.001 / rate:
+            # What fits in seconds fits in samples, however its start and its length are rounded.
+            high = max(high, _sample_at(start + (offset or 0), rate) + round(duration * rate))
+        high = min(high, sound.length)
         ending = f"the {'sound' if high == sound.length else 'span'} ends at {high / rate:.3f} s"
         if offset is None:
             first = low + derive(seed) % max(high - low - round(duration * rate) + 1, 1)
         else:
-            first = round((start + offset) * rate)
+            first = _sample_at(start + offset, rate)
         if first >= high and first:
             raise DataError(f"The segment starts at {first / rate:.3f} s, but {ending}. Are the times seconds?")
         if duration is not None:
             count = round(duration * rate)
         elif end is not None or stop is not None:
-            count = round((stop if end is None else start + end) * rate) - first
+            count = _sample_at(stop if end is None else start + end, rate) - first
         else:
             count = high - first
         if first + count > high and not self.pad:
             raise DataError(f"The segment ends at {(first + count) / rate:.3f} s, but {ending}. Pass pad=True.")
         return Audio(sound.part(first, high, count), rate)
+
+
+def _sample_at(seconds: float, rate: int) -> int:
+    """The nearest sample. A half always goes up, float error or not, so that spans of one length have one size."""
+    return math.floor(float(seconds) * rate + 0.5001)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def parts(data: bytes) -> Iterator[bytes]:
     """The files that were joined to make `data`, usually one, each with its true length in its header.
 
     Raises:
-        DataError: If one is cut short.
+        DataError: If one is cut short, or is an Ogg with a page that is damaged or missing.
     """
     if data.startswith(_CONTAINERS, after_id3(data)):  # Some taggers put an ID3 tag before any kind of file.
         data = data[after_id3(data) :]
@@ -63,24 +63,61 @@ def ogg_checksum(page: bytes | bytearray) -> bytes:
     return checksum.to_bytes(4, "big").translate(_MIRRORED_BITS)
 
 
+def ogg_granule(page: bytes) -> int:
+    """The time at which the last packet that ends in a page ends: 0 in the header, and -1 if none ends."""
+    return int.from_bytes(page[6:14], "little", signed=True)
+
+
+def ogg_number(page: bytes | bytearray) -> int:
+    """A page's place in its stream."""
+    return int.from_bytes(page[18:22], "little")
+
+
 def ogg_understates(data: bytes) -> bool:
     """Whether an Ogg's last page, which gives its length, counts fewer samples than an earlier page."""
-    counts = [int.from_bytes(data[start + 6 : start + 14], "little", signed=True) for start, _ in ogg_pages(data)]
+    counts = [ogg_granule(data[start : start + 14]) for start, _ in ogg_pages(data)]
     return counts[-1] < max(counts)
+
+
+def check_ogg(data: bytes) -> None:
+    """Raise `DataError` if this is an Ogg with a page that is damaged or missing."""
+    if data.startswith(b"OggS"):
+        for _ in _ogg_links(data):
+            pass
 
 
 def _ogg_links(data: bytes) -> Iterator[bytes]:
     """A chained Ogg is files end to end. Each begins with one or more pages that are flagged as first."""
     link, end, was_first = 0, 0, True
+    latest: dict[bytes, bytes] = {}  # the last page so far of each stream that has not ended
     for start, stop in ogg_pages(data):
         if stop > len(data):
             raise DataError("The OGG file is cut short.")
-        is_first = bool(data[start + 5] & 2)
+        page, is_first = data[start:stop], bool(data[start + 5] & 2)
+        # Decoders pass over such pages, and the sound is then shorter.
+        if ogg_checksum(page) != page[22:26]:
+            raise ogg_damage(start, stop)
+        before = latest.get(page[14:18], page)
+        # A recorded broadcast lacks pages too, but only right after its header.
+        if ogg_number(page) > ogg_number(before) + 1 and (start > end or ogg_granule(before)):
+            raise ogg_damage(end, stop)
         if is_first and not was_first:
+            if data[end:start][14:18] in latest:
+                raise ogg_damage(end, start)
             yield data[link:end]
-            link = start
+            link, latest = start, {}
+        latest[page[14:18]] = page
+        if page[5] & 4:
+            del latest[page[14:18]]
         end, was_first = stop, is_first
+    if data[end + 14 : end + 18] in latest:  # a page that has lost the mark at its start
+        raise ogg_damage(end, len(data))
     yield data[link:end]
+
+
+def ogg_damage(start: int, stop: int) -> DataError:
+    """The error for a page that is damaged or missing."""
+    return DataError(f"The OGG file is damaged between bytes {start:,} and {stop:,}. Copy the file again.")
 
 
 def _stated_sphere_size(data: bytes) -> int:

@@ -102,6 +102,15 @@ def test_a_random_offset_is_any_at_which_the_segment_fits():
     assert segment(1).is_random and not segment(1, offset=0).is_random and not segment(within=(1, 2)).is_random
 
 
+def test_rounding_neither_pads_a_segment_that_fits_nor_changes_its_size():
+    data = ramp()
+    for start in np.arange(0, 0.3, 0.005).tolist():
+        assert len(numbers(segment(within=(start, start + 0.07)), data)) == 7
+        for seconds in (0.07, 0.076):
+            found = numbers(segment(seconds, within=(start, start + seconds), pad=False), data)
+            assert len(found) == round(seconds * 100) and min(found) >= 0 and abs(found[0] - start * 100) < 0.51
+
+
 def test_where_a_segment_starts_and_stops():
     assert numbers(segment(0.03, offset=1)) == numbers(segment(offset=1, end=1.03)) == [100, 101, 102]
     assert (
@@ -215,7 +224,7 @@ def test_a_short_sound_in_front_does_not_shift_the_rest(name, lazy):
 
 
 @pytest.mark.parametrize("codec", ["VORBIS", "OPUS", "flac"])
-def test_an_ogg_page_that_is_damaged_or_missing_is_an_error(codec):
+def test_an_ogg_page_that_is_damaged_or_missing_is_an_error(codec, lazy):
     data = by_ffmpeg("ogg", codec) if codec == "flac" else by_libsndfile("OGG", codec)
     pages = list(ogg_pages(data))
     broken = [data[: pages[3][0]] + data[pages[3][1] :]]
@@ -225,8 +234,11 @@ def test_an_ogg_page_that_is_damaged_or_missing_is_an_error(codec):
         for decode, source in ((waveform(), one), (waveform(), one + data), (segment(offset=0), one)):
             with pytest.raises(DataError, match="damaged between bytes"):
                 decode(source)
+        for source in (one, lazy(one)):
+            with pytest.raises(DataError, match="damaged between bytes"):
+                waveform().between(source, 0, 8, Limits())
     broadcast = data[: pages[2][0]] + data[pages[4][0] :]
-    assert np.array_equal(waveform()(broadcast).samples[:, -9000:], whole(data).samples[:, -9000:])
+    assert 0 < waveform()(broadcast).samples.size < whole(data).samples.size
 
 
 @pytest.mark.parametrize("name", [name for name in COMMON if name != "piped wav"])

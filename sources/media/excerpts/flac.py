@@ -46,7 +46,9 @@ class FlacIndex:
         self.nbytes = self._marks.nbytes + 1024
         points = struct.iter_unpack(">QQH", table[: len(table) // 18 * 18])
         self._marks.learn(Mark(sample, at + offset) for sample, offset, _ in points)
-        self._marks.survey(file.data)
+        # A stated length vouches for one file, unless there are more bytes than its frames can have.
+        is_vouched = stated and len(file) - at <= (largest or raw) * (stated // self._block + 1)
+        self._marks.survey(file.data, closely=not is_vouched)
 
     def read(self, data: Encoded, first: int, stop: int, limits: Limits) -> Samples:
         frames, marks = self._marks.cover(data, first, stop)

@@ -46,9 +46,16 @@ class Landmarks:
             if first.sample < mark.sample < last.sample and first.offset < mark.offset < last.offset:
                 self._slots[mark.sample * len(self._slots) // self.last.sample] = mark
 
-    def survey(self, data: Encoded) -> None:
-        """Look at a few places, and raise `Irregular` unless the count of samples rises through them."""
-        places = [self.first.offset + int(share * (self.last.offset - self.first.offset)) for share in _SURVEY]
+    def survey(self, data: Encoded, *, closely: bool) -> None:
+        """Look at a few places, and raise `Irregular` unless the count of samples rises through them.
+
+        `closely` is for files whose ends would not show that a short sound was joined to the front of a long one.
+        """
+        size = self.last.offset - self.first.offset
+        distances = [0] if closely else [int(share * size) for share in _SURVEY]
+        while closely and (distance := distances[-1] + max(self._step, distances[-1] // 4)) < size:
+            distances.append(distance)
+        places = [self.first.offset + distance for distance in distances]
         self._add([self.first, self.last], self._probe(data, places, self._step))
 
     def cover(self, data: Encoded, first: int, stop: int) -> tuple[bytes, list[Mark]]:

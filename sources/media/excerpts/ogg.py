@@ -12,7 +12,7 @@ from shardline.sources.extras import require
 from shardline.sources.limits import Limits
 from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.excerpts.landmarks import Landmarks, Mark
-from shardline.sources.media.lengths import ogg_checksum, ogg_pages
+from shardline.sources.media.lengths import ogg_checksum, ogg_damage, ogg_granule, ogg_number, ogg_pages
 from shardline.sources.media.sound import with_libsndfile
 from shardline.sources.media.sparse import Sparse
 from shardline.sources.storage.lazy import Encoded
@@ -31,6 +31,8 @@ class OggIndex:
             raise Irregular("it holds neither Vorbis nor Opus")
         self._header, opening = self._first_pages(file, 2 if is_opus else 3, limits)
         end, last = self._last_page(file)
+        if not last[5] & 4 and file[end + 14 : end + 18] == self._serial:  # The last page has lost its mark.
+            raise ogg_damage(end, len(file))
         start = sum(map(len, self._header))
         if start + sum(map(len, opening)) >= end:
             raise Irregular("it has too few pages")
@@ -38,7 +40,7 @@ class OggIndex:
             self.rate: int = sound.samplerate
             self.channels: int = sound.channels
             self._ticks = _OPUS_CLOCK // self.rate if is_opus else 1
-            self._origin: int = _granule(opening[-1]) - sound.frames * self._ticks
+            self._origin: int = ogg_granule(opening[-1]) - sound.frames * self._ticks
         with self._opened([*opening, last]) as sound:
             self.length: int = sound.frames
         if abs(self._place(last) - self.length) > 1 or self.length <= 0:
@@ -46,10 +48,11 @@ class OggIndex:
         if is_opus and self._origin != int.from_bytes(file[38:40], "little"):
             raise Irregular("its clock does not start at 0")
         self._lead = _OPUS_LEAD // self._ticks if is_opus else _VORBIS_LEAD
-        step = min(3 * (end - start) // (2 * max(_number(last) - _number(opening[0]), 1)), _LARGEST_PAGE) + 300
+        step = min(3 * (end - start) // (2 * max(ogg_number(last) - ogg_number(opening[0]), 1)), _LARGEST_PAGE) + 300
         self._marks = Landmarks(self._scan, Mark(0, start), Mark(self.length, end), step, self.rate, trails=True)
         self.nbytes = self._marks.nbytes + start + 1024
-        self._marks.survey(file.data)
+        # A serial number that was drawn at random tells joined files apart. Reproducible writers count from 0.
+        self._marks.survey(file.data, closely=not any(self._serial[1:]))
 
     def read(self, data: Encoded, first: int, stop: int, limits: Limits) -> Samples:
         lead = self._lead
@@ -70,7 +73,7 @@ class OggIndex:
     def _first_pages(self, file: Sparse, packets: int, limits: Limits) -> tuple[list[bytes], list[bytes]]:
         """The pages of the header, which has so many packets, and those up to the first that states a time."""
         header, opening, at = list[bytes](), list[bytes](), 0
-        while not opening or _granule(opening[-1]) <= 0:
+        while not opening or ogg_granule(opening[-1]) <= 0:
             table = file[at + 27 : at + 27 + sum(file[at + 26 : at + 27])]
             (page,) = self._checked(file[at : at + 27 + len(table) + sum(table)], at)
             (header if packets > 0 else opening).append(page)
@@ -94,10 +97,10 @@ class OggIndex:
         if spans and spans[-1][1] > len(data):
             raise DataError("The OGG file is cut short.")
         if any(ogg_checksum(page) != page[22:26] for page in pages):
-            raise DataError(f"The OGG file is damaged between bytes {offset:,} and {offset + len(data):,}.")
+            raise ogg_damage(offset, offset + len(data))
         if any(page[14:18] != self._serial for page in pages):
             raise Irregular("it holds several streams")
-        is_run = all(_number(one) + 1 == _number(other) for one, other in itertools.pairwise(pages))
+        is_run = all(ogg_number(one) + 1 == ogg_number(other) for one, other in itertools.pairwise(pages))
         if not pages or not is_run or spans[0][0] or spans[-1][1] < len(data):
             raise Irregular("its pages do not follow each other")
         return pages
@@ -108,7 +111,7 @@ class OggIndex:
         for number, page in enumerate(map(bytearray, [*self._header, *pages])):
             if is_changed := not number and not is_start and page.startswith(b"OpusHead", 28):
                 page[38:40] = bytes(2)  # the samples to skip at the start
-            if is_changed or _number(page) != number:
+            if is_changed or ogg_number(page) != number:
                 page[18:22] = number.to_bytes(4, "little")
                 page[22:26] = ogg_checksum(page)
             small.write(page)
@@ -122,16 +125,8 @@ class OggIndex:
     def _scan(self, data: bytes, offset: int) -> list[Mark]:
         heads = [(data[start : start + 27], start, stop) for start, stop in ogg_pages(data)]
         whole = [(head, stop) for head, start, stop in heads if len(head) == 27 and start + 27 + head[26] <= len(data)]
-        ours = [(head, stop) for head, stop in whole if head[14:18] == self._serial and _granule(head) >= 0]
+        ours = [(head, stop) for head, stop in whole if head[14:18] == self._serial and ogg_granule(head) >= 0]
         return [Mark(max(self._place(head), 0), offset + stop) for head, stop in ours]
 
     def _place(self, page: bytes) -> int:
-        return (_granule(page) - self._origin) // self._ticks
-
-
-def _granule(page: bytes) -> int:
-    return int.from_bytes(page[6:14], "little", signed=True)
-
-
-def _number(page: bytes | bytearray) -> int:
-    return int.from_bytes(page[18:22], "little")
+        return (ogg_granule(page) - self._origin) // self._ticks

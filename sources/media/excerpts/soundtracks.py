@@ -17,11 +17,12 @@ from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.excerpts.packets import LEADS, PacketIndex
 from shardline.sources.media.excerpts.replayed import Fetched, Replayed
 from shardline.sources.media.ffmpeg import check_whole, opened_file
+from shardline.sources.media.lengths import check_ogg
 from shardline.sources.media.seeking import mp4
 from shardline.sources.media.seeking.index import NoIndex, Parts
 from shardline.sources.media.seeking.pieces import Pieces
 from shardline.sources.media.sound import check_packet, samples_of, verify_checksums
-from shardline.sources.storage.lazy import Encoded, Range, is_remote, remembered
+from shardline.sources.storage.lazy import Encoded, Range, is_remote, read_whole, remembered
 
 _HEADER_AHEAD, _CLIP_AHEAD = 8 << 10, 128 << 10
 _MOST_BOXES = 16
@@ -59,7 +60,9 @@ def mp4_table(data: Encoded, limits: Limits) -> PacketIndex | None:
 def demuxed(data: Encoded, start: float, end: float, limits: Limits) -> Stretch:
     """The sound between two times, with each packet where the container's clock puts it, and silence in the gaps."""
     earlier = Fetched()
-    if not isinstance(data, bytes):
+    if isinstance(data, bytes):
+        check_ogg(data)  # FFmpeg passes over a damaged page, which would then look like a gap.
+    else:
         earlier = remembered(data, "sound header", lambda: _read_header(data, limits)).fetched
     source, lead = Replayed(data, _CLIP_AHEAD, earlier), _LEAD
     while True:
@@ -95,7 +98,9 @@ def _seeks(file: Any) -> bool:
 def _read_header(data: Encoded, limits: Limits) -> _Header:
     source, table = Replayed(data, _HEADER_AHEAD, Fetched()), None
     head = source.read(_HEADER_AHEAD)
-    if head[4:8] in MP4_BOXES:
+    if head.startswith(b"OggS"):
+        check_ogg(read_whole(data, limits))
+    elif head[4:8] in MP4_BOXES:
         _check_boxes(source, limits)
         if is_remote(data) and b"mvex" in head:
             source.prefetch([span for span in _fragment_lists(data, limits) if span[0] >= len(head)])
