@@ -11,6 +11,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from shardline.sources.errors import DataError
+from shardline.sources.media.containers import CLUSTER, MATROSKA, SEGMENT, elements
 from shardline.sources.media.mp3 import after_id3
 from shardline.sources.media.sparse import Sliced
 
@@ -118,6 +119,29 @@ def _ogg_links(data: bytes) -> Iterator[bytes]:
 def ogg_damage(start: int, stop: int) -> DataError:
     """The error for a page that is damaged or missing."""
     return DataError(f"The OGG file is damaged between bytes {start:,} and {stop:,}. Copy the file again.")
+
+
+def check_matroska(data: bytes) -> None:
+    """Raise `DataError` if this is a Matroska file whose blocks do not follow each other."""
+    if data.startswith(MATROSKA):
+        for box in elements(data, 0, len(data)):
+            if box.name == SEGMENT:
+                check_clusters(data, box.start, min(box.stop, len(data)))
+                return
+
+
+def check_clusters(data: bytes, at: int, stop: int, offset: int = 0) -> None:
+    """Walk Matroska's elements from `at`. Where they break off, FFmpeg would go on at the next cluster, in silence."""
+    end = 0  # of the cluster, if it states its size
+    while at + 12 < stop:  # the most bytes that a name and a size take
+        box = next(elements(data, at, 1 << 62), None)
+        if box is None or at < end < box.stop:
+            if at < end or data.find(CLUSTER, at, stop) >= 0:
+                raise DataError(f"The Matroska file is damaged near byte {offset + at:,}. Copy the file again.")
+            return  # Other bytes may follow a live recording.
+        if box.name == CLUSTER:
+            end = box.stop if box.stop < 1 << 62 else 0
+        at = box.start if box.name in (CLUSTER, SEGMENT) else box.stop
 
 
 def _stated_sphere_size(data: bytes) -> int:

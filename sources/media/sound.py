@@ -14,7 +14,7 @@ from shardline.sources.errors import DataError
 from shardline.sources.extras import require
 from shardline.sources.limits import Limits
 from shardline.sources.media.ffmpeg import opened
-from shardline.sources.media.lengths import ogg_understates, parts
+from shardline.sources.media.lengths import check_matroska, ogg_understates, parts
 from shardline.sources.media.lossless import Sound
 from shardline.sources.media.mp3 import Mp3, after_id3, starts_with_frames
 
@@ -86,6 +86,7 @@ def with_ffmpeg(data: bytes) -> Iterator[Sound]:
     if data[-128:-125] == b"TAG" and data.startswith((_AC3, b"wvpk")):  # FFmpeg takes this tag for damage in these.
         data = data[:-128]
     with opened(data, "audio") as (file, stream):
+        check_matroska(data)
         verify_checksums(stream.codec_context)
         is_empty, sizes = True, (0, 0)
         packers: dict[Any, Any] = {}

@@ -375,6 +375,23 @@ def test_a_clip_comes_with_its_own_sound(lazy):
         assert np.array_equal(clip["audio"].samples, expected[48_000:64_000])
 
 
+@pytest.mark.parametrize("piped", [False, True], ids=["file", "piped"])
+def test_a_hole_in_a_matroska_file_is_an_error_and_no_pause(piped, lazy):
+    data = aac("matroska", muxing="cluster_time_limit=1000", piped=piped)
+    assert np.array_equal(waveform()(data + bytes(500)).samples, whole(data).samples)
+    for at in (len(data) // 2, len(data) - 4000):
+        with av.open(io.BytesIO(data)) as file:  # Whole blocks only, so that the decoder has nothing to refuse.
+            last = max((p.pos, p.size) for p in file.demux(audio=0) if p.size and p.pos + p.size + 4 < at)
+        at = sum(last) + 4
+        holed = data[:at] + bytes(1500) + data[at + 1500 :]
+        for decode, source in ((waveform(), holed), (segment(offset=0), lazy(holed))):
+            with pytest.raises(DataError, match="Matroska file is damaged"):
+                decode(source)
+        for source in (holed, lazy(holed)):
+            with pytest.raises(DataError, match="Matroska file is damaged"):
+                waveform().between(source, 1, 6, Limits())
+
+
 def test_a_video_with_no_sound(lazy):
     data = encode_video((np.zeros((4, 16, 16, 3), np.uint8), 5), "mp4")
     for source in (data, lazy(data)):

@@ -22,6 +22,7 @@ from shardline.sources.limits import Limits
 from shardline.sources.media.containers import declared_size
 from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.ffmpeg import load, opened_file
+from shardline.sources.media.lengths import check_matroska
 from shardline.sources.media.sound import check_packet, samples_of, verify_checksums
 from shardline.sources.storage.lazy import Encoded, read_ranges
 
@@ -85,6 +86,7 @@ class PacketIndex:
     def from_scan(cls, data: bytes) -> PacketIndex:
         """By going through all the packets. They are decoded only if nothing else tells their samples."""
         with opened_file(io.BytesIO(data), "audio", len(data), declared_size(data)) as (file, stream):
+            check_matroska(data)
             if stream.codec_context.name not in LEADS:
                 raise Irregular(f"its packets are of the kind {stream.codec_context.name}")
             packets = (check_packet(packet, stream) for packet in file.demux(stream) if packet.size)

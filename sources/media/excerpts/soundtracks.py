@@ -12,12 +12,12 @@ import numpy as np
 from shardline.sources.errors import DataError
 from shardline.sources.extras import require
 from shardline.sources.limits import Limits
-from shardline.sources.media.containers import MP4_BOXES, boxes, declared_size
+from shardline.sources.media.containers import CLUSTER, MP4_BOXES, boxes, declared_size
 from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.excerpts.packets import LEADS, PacketIndex
 from shardline.sources.media.excerpts.replayed import Fetched, Replayed
 from shardline.sources.media.ffmpeg import check_whole, opened_file
-from shardline.sources.media.lengths import check_ogg
+from shardline.sources.media.lengths import check_clusters, check_ogg
 from shardline.sources.media.seeking import mp4
 from shardline.sources.media.seeking.index import NoIndex, Parts
 from shardline.sources.media.seeking.pieces import Pieces
@@ -72,7 +72,7 @@ def demuxed(data: Encoded, start: float, end: float, limits: Limits) -> Stretch:
             target = start - lead - min(LEADS.get(stream.codec_context.name, 0), _LEAD)
             if is_sought := _seeks(file) and target > origin:
                 file.seek(int(target * 1_000_000))
-            frames = _frames(file, stream, end)
+            frames = _frames(file, stream, source, end)
             if stretch := _placed(frames, stream, start, end, start - _LEAD / 2 if is_sought else math.inf, limits):
                 return stretch
         lead = 4 * lead + 1  # The sound for that time lies earlier in the file, or there is a gap.
@@ -140,13 +140,36 @@ def _fragment_lists(data: Encoded, limits: Limits) -> list[Range]:
     return []
 
 
-def _frames(file: Any, stream: Any, end: float) -> Iterator[Any]:
+def _frames(file: Any, stream: Any, source: Replayed, end: float) -> Iterator[Any]:
+    is_matroska, before = file.format.name.startswith("matroska"), None
     for packet in file.demux():
         if packet.stream is stream:
+            if is_matroska and before is not None and _is_gap(before, packet):
+                _check_gap(source, before.pos, source.size if packet.pos is None else packet.pos)
+            before = before if packet.pos is None else packet
             yield from check_packet(packet, stream).decode()
         elif packet.stream.type == "video" and (packet.pts or 0) * packet.stream.time_base > end + _INTERLEAVING:
             yield from stream.decode(None)
             return
+
+
+def _is_gap(before: Any, packet: Any) -> bool:
+    """Whether time passes between two packets. The empty one that ends a stream has no time."""
+    if packet.pts is None or before.pts is None:
+        return not packet.size
+    return bool((packet.pts - before.pts - (before.duration or 0)) * before.time_base > _JITTER)
+
+
+def _check_gap(source: Replayed, start: int, stop: int) -> None:
+    """Tell a pause in a Matroska file's sound from damage between two offsets, which FFmpeg passes over."""
+    here, back, low, at = source.tell(), 1 << 12, start, -1
+    while at < 0 and low:
+        source.seek(low := max(start - back, 0))
+        pieces = iter(lambda: source.read(max(stop - source.tell(), 0)), b"")
+        held, back = b"".join(pieces), 4 * back
+        if (at := held.rfind(CLUSTER, 0, start - low)) >= 0:
+            check_clusters(held, at, len(held), low)
+    source.seek(here)
 
 
 def _placed(
