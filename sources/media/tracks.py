@@ -20,6 +20,7 @@ from shardline.sources.limits import Limits
 from shardline.sources.media.containers import MATROSKA, MP4_BOXES, Border, border
 from shardline.sources.media.display import Picture
 from shardline.sources.media.ffmpeg import opened
+from shardline.sources.media.lengths import check_matroska
 from shardline.sources.media.seeking import matroska, mp4
 from shardline.sources.media.seeking.decoding import Seeker
 from shardline.sources.media.seeking.index import REMUX, FalseGuide, Index, Listing, NoIndex, Parts, Seconds
@@ -311,6 +312,7 @@ def open_track(data: bytes, limits: Limits) -> Iterator[_Track]:
     """The first video stream and its packets. Listing them costs little, and gives exact frame times."""
     with opened(data, "video") as (file, stream):
         _prepare(stream, limits)
+        check_matroska(data)
         track = _track(stream, data)
         yield track._replace(packets=[packet for packet in file.demux(stream) if packet.size])
 

@@ -275,3 +275,20 @@ def test_a_sound_is_never_empty_and_ends_with_its_span():
         assert samples.shape == (1600,) and samples[:heard].all() and not samples[heard:].any()
     with pytest.raises(DataError, match="seconds="):
         sl.video.clip(2, audio=sound)(talkie("mp4", 99), 0)
+
+
+@pytest.mark.parametrize("kind", ["mkv", "webm"])
+def test_a_hole_in_matroska_gives_no_wrong_frame(kind, tmp_path):
+    data = film(**FILMS[kind])
+    whole, clock = whole_decode(data)
+    middle, size = len(data) // 2, len(data) // 8
+    damaged = data[:middle] + bytes(size) + data[middle + size :]
+    with pytest.raises(DataError, match="damaged near byte"):
+        sl.video.clip(4)(damaged, 0)
+    file, refused = lazy(tmp_path, damaged), 0
+    for number in range(0, len(whole), 5):
+        try:
+            assert np.array_equal(sl.video.at(clock[number] - clock[0])(file), whole[[number]])
+        except DataError:
+            refused += 1
+    assert refused
