@@ -15,6 +15,21 @@ from shardline.stages.samples import own_name
 
 PAD = "__pad__"
 
+_MEDIA = {
+    "audio": ("flac", "mp3", "wav", "ogg", "opus", "m4a"),
+    "video": ("mp4", "mov", "mkv", "webm", "avi"),
+    "image": ("jpg", "jpeg", "png", "webp"),
+}
+
+
+def _renaming(name: Any, lacking: Mapping[Any, Any], having: Mapping[Any, Any]) -> str:
+    """Further advice, if one sample seems to have under another name what the other has under `name`."""
+    others = [other for other in lacking if other not in having]
+    if len(others) != 1:
+        return ""
+    common = next((medium for medium, extensions in _MEDIA.items() if name in extensions), "data")
+    return f'. If {others[0]!r} stands for it, give both one name first: .rename({common}="{name};{others[0]}")'
+
 
 class Collator:
     """Collates the samples with these labels. `Pipeline.batched` has the rules."""
@@ -71,10 +86,11 @@ class Collator:
                 columns.append((name, [sample[name] for sample in samples]))
             except KeyError:
                 if name not in defaults:
-                    label = next(label for label, sample in zip(self._labels, samples) if name not in sample)
+                    label, lacking = next(pair for pair in zip(self._labels, samples) if name not in pair[1])
                     raise DataError(
                         f"{describe(label)} has no field {name!r}, which others in its batch have. "
                         f"If the field is optional, pass defaults={{{name!r}: ...}} to batched"
+                        + _renaming(name, lacking, next(sample for sample in samples if name in sample))
                     ) from None
                 columns.append((name, [sample.get(name, defaults[name]) for sample in samples]))
         return columns

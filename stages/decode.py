@@ -92,6 +92,8 @@ class Decode(SampleStage):
             if decoder.reads_fields:
                 errors = _decode_with_fields(name, decoder, samples, blobs, work, errors) | errors
             else:
+                if decoder.reads_ranges and name in chosen:
+                    _warn_if_segment(name, samples[0])
                 errors = _decode_field(name, decoder, samples, blobs, work) | errors
         if leaders:
             errors |= _accompany(leaders, samples, errors, work)
@@ -192,9 +194,19 @@ def _accompany(
     return errors
 
 
+def _warn_if_segment(name: str, sample: Mapping[str, Any]) -> None:
+    """For a decoder that takes a part of a file, and reads no field to learn which."""
+    if "start" in sample and "end" in sample and "#" in str(sample.get("__key__")):
+        message = (
+            f'The samples are segments with a "start" and an "end", but the decoder of {name!r} ignores those, and '
+            'takes from the whole file. Pass within=("start", "end") to sl.video.clip, spread or sl.audio.segment.'
+        )
+        warnings.warn(message, ShardlineWarning, stacklevel=2)
+
+
 def _medium(decoder: Choice) -> Any:
     """What decoders of the same kind of file have in common: their place in the package."""
-    place = type(decoder).__module__.split(".")[2:3]
+    place = type(decoder).__module__.replace(".media.clips", ".video").split(".")[2:3]
     return place if place in (["image"], ["audio"], ["video"]) else object()
 
 

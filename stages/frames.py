@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardline.sources.catalog import Catalog
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.hashing import Numbers
 from shardline.stages.base.arguments import brief, check_count
 from shardline.stages.base.buffers import Work
@@ -25,6 +26,7 @@ AT_ONCE = 32
 """How many windows are made at a time."""
 
 _MIX_BYTES = 256 << 20  # Orders rest on it.
+_OF_ONE_FRAME = ("frame_index", "frame_idx", "step_index", "timestep", "timestamp", "step")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +93,10 @@ class SampleWindows(_Windowing, SampleStage):
         SampleStage.__post_init__(self)
 
     def apply_all(self, values: list[Any], work: Work) -> list[Any]:
-        return [self._windows(fields_of(sample)) for sample in values]
+        windows = [self._windows(fields_of(sample)) for sample in values]
+        if values:
+            _warn_if_frame(values[0])
+        return windows
 
     def _windows(self, sample: Mapping[str, Any]) -> list[dict[str, Any]]:
         names = self.names([name for name, value in sample.items() if getattr(value, "ndim", 0)])
@@ -200,6 +205,17 @@ def comes_again(name: str, place: str) -> DataError:
         f"Episode {name} comes again at {place}, after others. Keep an episode's frames together, and give each "
         "episode its own name."
     )
+
+
+def _warn_if_frame(sample: Mapping[str, Any]) -> None:
+    for name in _OF_ONE_FRAME:
+        if isinstance(value := sample.get(name), (int, float)) or getattr(value, "ndim", None) == 0:
+            message = (
+                f"windows takes the first axis of each sample's arrays as time, but the samples have one {name!r} "
+                "each, as single frames do. If they are frames, name the field that tells their episode with episode=."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
+            return
 
 
 def _field(sample: Any, name: str, label: Any) -> Any:

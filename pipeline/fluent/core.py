@@ -333,7 +333,8 @@ class CoreMethods(Chain):
             normalize: "imagenet", "clip", "unit" (to between 0 and 1), or (mean, std) on that scale.
             dtype: Of the images. By default `float32` if they are normalised.
             channels_last: The images' memory format. Their shape is (N, C, H, W) either way.
-            images: The dict keys or tuple positions that hold images.
+            images: The dict keys or tuple positions that hold images. Clips (N, frames, H, W, 3) must be named,
+                and keep their shape.
             mix: Then apply Mixup or CutMix to the neighbouring rows. It must name the `label`, which becomes
                 (the labels, the partners' labels, the weights of the former).
         """

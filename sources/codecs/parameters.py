@@ -41,6 +41,15 @@ def field_seconds(sample: Mapping[str, Any], name: str, dimensions: int = 0) -> 
     return seconds
 
 
+def field_bound(sample: Mapping[str, Any], name: str) -> float | None:
+    """The seconds at which a span starts or ends, or None if the field is null, blank or NaN."""
+    value = field_value(sample, name)
+    is_blank = isinstance(value, (str, bytes)) and not value.strip()
+    if value is None or is_blank or (isinstance(value, (float, np.floating)) and np.isnan(value)):
+        return None
+    return float(field_seconds(sample, name))
+
+
 def unfilled(name: str) -> UsageError:
     """The error for a decoder that names a field, and is called on bytes alone."""
     return UsageError(f"This decoder takes {name!r} from a sample, so it works only in decode(). Pass it numbers.")

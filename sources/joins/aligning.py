@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shardline.sources.errors import DataError, UsageError
+from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.extras import require
 from shardline.sources.formats.column_types import MixedTypesError, common_type, converted
 from shardline.sources.formats.table_file import check_columns
 from shardline.sources.joins.ids import concatenated, shown
-from shardline.sources.joins.matching import Form, Match, best_match, edited, forms_for
+from shardline.sources.joins.matching import Form, Match, best_match, edited, forms_for, near_misses
 from shardline.sources.joins.options import JoinOptions
 from shardline.sources.joins.pairing import pair
 from shardline.sources.joins.sample_ids import SampleIds
@@ -55,6 +56,7 @@ class Aligner:
         self.missing = [0] * len(samples.counts)
         self.lengths = list(samples.counts)
         self._strays: dict[int, Any] = {}  # with many=True, for each table file: the ids that its own shard lacks
+        self._near: dict[int, Any] = {}  # likewise, for each match: those that look meant for a sample
         self.pairs: list[int] | None = None
 
     @property
@@ -116,6 +118,13 @@ class Aligner:
             for name, (kind, place) in columns.items():
                 found.setdefault(name, {}).setdefault(kind, place)
         self.types = {name: common_type(name, types) for name, types in found.items()}
+        if len(near := concatenated([self._near[file] for file in sorted(self._near)])):
+            message = (
+                f"{len(near):,} rows of {self._tables.files.name} match no sample and are passed over, but look meant "
+                f"for one, such as {shown(near)}. Spell the column {self._tables.on!r} alike in all rows, in the "
+                "samples' case, and with or without an extension."
+            )
+            warnings.warn(message, ShardlineWarning, stacklevel=2)
 
     def _align_pair(self, pairs: list[int], file: int) -> Form | None:
         """Match one file of samples with its own table. Return the form of its ids, if any matched."""
@@ -126,6 +135,7 @@ class Aligner:
         self._keep(self._samples.files[file], rows, match, self._table_names[number])
         if self._options.many and number >= 0:
             self._strays[number] = rows.ids.filter(match.of_rows < 0).drop_null().unique()
+            self._near[file] = near_misses(ids, rows.ids, match)
         return match.form if match.rows_each.any() else None
 
     def _are_elsewhere(self, forms: Sequence[Form]) -> bool:
@@ -184,6 +194,7 @@ class Aligner:
             )
         self._check(match, ids, files, tables)
         self.pairs = None
+        self._near = {0: near_misses(ids, rows.ids, match)} if self._options.many else {}
         self._keep(range(len(self.missing)), rows, match, self._tables.files.name)
 
     def _are_local(self, match: Match, files: Any, tables: Any, pairs: list[int]) -> bool:

@@ -24,6 +24,7 @@ class Form(NamedTuple):
 
 
 _EXTENSION, _ZEROS = (".", r"\.[^./]*$", ""), ("0", r"^0+([0-9]+)$", r"\1")
+_SHORT_EXTENSION = (".", r"\.[a-z][a-z0-9]{1,4}$", "")
 _NEMO = Form((_EXTENSION, ("/", "/", "_"), (".", r"\.", "_")))
 # A manifest's further segments of one recording are rows for the same member, and so duplicates.
 _NEMO_SEGMENTS = Form((*_NEMO.of_rows, ("-sub", r"-sub[0-9]+$", "")))
@@ -103,6 +104,16 @@ def best_match(samples: Any, rows: Any, forms: Sequence[Form]) -> Match:
             if np.count_nonzero(match.rows_each) > found and len(match.repeats()) == repeats:
                 best = match
     return best
+
+
+def near_misses(samples: Any, rows: Any, match: Match) -> Any:
+    """The ids of the rows without a sample that differ from a sample's only in case or by an extension."""
+    pyarrow, compute = require("pyarrow", "parquet"), require("pyarrow.compute", "parquet")
+    if not len(strays := rows.filter(match.of_rows < 0).drop_null()):
+        return strays
+    ours, theirs = (compute.ascii_lower(ids.cast(pyarrow.large_string(), safe=False)) for ids in (samples, strays))
+    alike = [compute.is_in(ids, value_set=ours) for ids in (theirs, edited(theirs, (_SHORT_EXTENSION,)))]
+    return strays.filter(compute.or_(*alike))
 
 
 def _is_padded(ids: Any) -> bool:

@@ -9,11 +9,12 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardline.sources.errors import ReadError, ShardlineWarning
+from shardline.sources.errors import NotFoundError, ReadError, ShardlineWarning
 from shardline.sources.loose.labels import composed
 from shardline.sources.loose.naming import IMAGES, UNKNOWN, File, Planned, Stored, place, split_extension
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, join, redact
+from shardline.sources.storage.backends.base import Entry
 from shardline.sources.storage.urls import local_path
 
 _SYSTEM = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__"}
@@ -85,12 +86,24 @@ def _walk_local(
             tally["ignored"] += 1
 
 
+def _entries(storage: Storage, folder: str) -> list[Entry]:
+    try:
+        return storage.entries(folder)
+    except NotFoundError as error:
+        if not folder.startswith(("http://", "https://")):
+            raise
+        raise NotFoundError(
+            f"{error} If the server does not list its folders, give the URL of a listing in the folder's place: "
+            "a .txt file with a path on each line, or a CSV."
+        ) from None
+
+
 def _walk_remote(storage: Storage, folder: str, out: str | None, tally: Counter[str]) -> Iterator[tuple[str, File]]:
     """The folders of one depth are listed at the same time."""
     level = [("", folder)]
     while level:
         below = []
-        for (prefix, url), entries in zip(level, concurrently(lambda pair: storage.entries(pair[1]), level)):
+        for (prefix, url), entries in zip(level, concurrently(lambda pair: _entries(storage, pair[1]), level)):
             for name, is_folder, size in entries:
                 if is_hidden(name):
                     tally["hidden"] += 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardline.sources.audio import Audio, Waveform
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.codecs.parameters import field_seconds, unfilled
+from shardline.sources.codecs.parameters import field_bound, field_seconds, unfilled
 from shardline.sources.errors import DataError
 from shardline.sources.hashing import derive
 from shardline.sources.limits import Limits
@@ -197,7 +197,7 @@ def _sounds(audio: Waveform, data: Encoded, choices: list[Choice], origin: float
 
 
 def _filled(within: tuple[Bound, Bound], sample: Mapping[str, Any]) -> tuple[Bound, Bound]:
-    start, end = (float(field_seconds(sample, bound)) if isinstance(bound, str) else bound for bound in within)
+    start, end = (field_bound(sample, bound) if isinstance(bound, str) else bound for bound in within)
     if (start or 0) < 0 or (end is not None and end <= (start or 0)):
         raise DataError(f"within={within!r} is from {start} to {end} s here. It must start from 0 up, and end later.")
     return start, end

@@ -97,7 +97,7 @@ class Mover:
         if not self._images and (self.stage.normalize or self._names):
             raise UsageError(
                 "to_device found no images to finish in the batch. They must be uint8 tensors of shape "
-                "(N, 3, H, W), or be named by images=, and to_device must come after batched."
+                "(N, 3, H, W), or be named by images=, as clips must be, and to_device must come after batched."
                 + " If a fused transform makes floats, leave normalize= out. Normalise only once."
                 * bool(self._float_images.most)
             )
@@ -224,7 +224,8 @@ class Mover:
         if kind not in (None, "Image", "Video") or tensor.dim() < 3:
             return False
         if self._names is not None:
-            return self._is_named(path)
+            beside_frames = path[-2:] == ("audio", "samples") or (len(path) > 1 and path[-1] == "times")
+            return self._is_named(path) and not (beside_frames and tensor.is_floating_point())
         mask_name = next((step for step in path if isinstance(step, str) and _MASK_NAME.search(step)), None)
         if (
             tensor.dtype == torch.float32
@@ -266,7 +267,12 @@ class Mover:
         else:
             if images.dtype != torch.uint8:
                 raise UsageError(f"normalize= is for uint8 images, and these are {images.dtype}. Normalise only once.")
-            if len(self._scale) not in (1, images.shape[-3]):
+            fits = len(self._scale) in (1, images.shape[-3])
+            if not fits and images.dim() >= 5 and images.shape[-1] == len(self._scale):  # Clips have channels last.
+                frames = images.flatten(0, -4).permute(0, 3, 1, 2)
+                frames = self._normalizer.normalized(frames, self._scale, self._shift, True).permute(0, 2, 3, 1)
+                return self.made(frames.reshape(images.shape).to(self.stage.dtype or frames.dtype))
+            if not fits:
                 raise UsageError(
                     f"normalize= has figures for {len(self._scale)} channels, and these images have "
                     f"{images.shape[-3]}. Give a (mean, std) that fits, or name the right images with images=."

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardline.sources import tar
-from shardline.sources.errors import ShardlineWarning
+from shardline.sources.errors import NotFoundError, ShardlineWarning
 from shardline.sources.extras import require
 from shardline.sources.hashing import digest
 from shardline.sources.storage import Storage, Urls, join
@@ -19,6 +19,7 @@ from shardline.tools.jobs.journal import Journal, fingerprint, seal, unseal, ver
 from shardline.tools.jobs.progress import Report
 from shardline.tools.jobs.runner import Runner
 from shardline.tools.measuring import tables
+from shardline.tools.measuring.loose import LooseRun, find_runs
 from shardline.tools.measuring.output import Output
 from shardline.tools.measuring.request import Request, tokenizing
 from shardline.tools.measuring.rows import measure_rows
@@ -70,6 +71,7 @@ def measure(
     The arguments not listed here are those of `sl.shards` and `pack`. It needs the extra `parquet`.
 
     Args:
+        urls: Shards, or one folder of loose files as `sl.files` reads it. For that, `out` is one file.
         out: A folder, where `00000.tar` gets `00000.parquet`, or one file whose name ends in `.parquet`.
         size: Give `width` and `height` of the upright image in this field. True finds the field by its extension.
         duration: Likewise for a sound or a video: `duration` in seconds, `frames`, and a sound's `sample_rate`.
@@ -89,7 +91,11 @@ def measure(
     stage = None if tokens is None else tokenizing(tokens, text_field, add_special_tokens, batched)
     request = Request(size, duration, stage, bool(decodes), function)
     with Storage(storage_options) as storage, Runner(workers, ray, progress) as runner:
-        shards = find_shards(storage, urls, tar.TarOptions(key=key, end_marker=end_marker), index)
+        try:
+            shards = find_shards(storage, urls, tar.TarOptions(key=key, end_marker=end_marker), index)
+        except NotFoundError:
+            if not (shards := find_runs(storage, urls)):
+                raise
         output = Output(storage, out, shards, overwrite)
         job = request.describe() | {"key": fingerprint(key), "end_marker": end_marker}
         journal = Journal(storage, output.journal, job)
@@ -114,7 +120,8 @@ def _measure_all(
     if differences:
         message = f"An unfinished run differs from this one in: {', '.join(differences)}. All is measured again."
         warnings.warn(message, ShardlineWarning, stacklevel=3)
-    now = list(map(digest, versions(storage, [shard.url for shard in shards])))
+    files = [repr(shard.samples) for shard in shards if isinstance(shard, LooseRun)]
+    now = list(map(digest, files or versions(storage, [shard.url for shard in shards])))
     saved = {number: _Receipt(*unseal(data)) for number, data in journal.begin().items()}
     done = {n: saved[n] for n, version in enumerate(now) if n in saved and saved[n].version == version}
     if differences == [] and len(done) < len(shards):  # Tables are written last, so none of them is this job's yet.

@@ -14,7 +14,7 @@ from shardline.sources.limits import Limits
 from shardline.sources.loose.naming import IMAGE_EXTENSIONS
 from shardline.sources.media import sound, tracks
 from shardline.sources.media.ffmpeg import opened
-from shardline.stages.text.fields import name_in
+from shardline.stages.samples import find_field
 
 _VIDEOS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi"})
 _SOUNDS = frozenset({"wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "wma", "mka", "aiff", "aif"})
@@ -31,10 +31,19 @@ def suits(option: str, field: str) -> bool:
     return _extension(field) in _EXTENSIONS[option]
 
 
+def named_field(sample: Mapping[str, Any], alternatives: str) -> str:
+    """The first of these fields that the sample has. Its others may not have been read, so the error lists none."""
+    if (name := alternatives if alternatives in sample else find_field(sample, alternatives)) is None:
+        raise DataError(
+            f"it has no field {alternatives!r}. Where samples differ, name each field, as in '{alternatives};OTHER'"
+        )
+    return name
+
+
 def choose_field(sample: Mapping[str, Any], option: str, choice: bool | str) -> str:
     """The field that `choice` names, or else the only one that suits `option`."""
     if isinstance(choice, str):
-        return name_in(sample, choice)
+        return named_field(sample, choice)
     found = [field for field in sample if suits(option, field)]
     if not found:
         raise DataError(f"no field has the extension of {_NOUNS[option]}. Name one with {option}= (--{option})")

@@ -15,6 +15,7 @@ from shardline.sources.shards.manifest import names_in
 from shardline.sources.storage import Storage, basename, join, redact, sibling
 from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.urls import is_command
+from shardline.tools.measuring.loose import LooseRun
 from shardline.tools.shard import Shard
 
 
@@ -35,6 +36,10 @@ class Output:
             raise UsageError(f"The output {redact(out)} is named like a shard. Name a folder or a .parquet file.")
         if basename(out).lower().endswith(".parquet") and not out.endswith("/"):
             self._folder, self.files = sibling(out, "") or "./", {basename(out): list(range(len(shards)))}
+        elif any(isinstance(shard, LooseRun) for shard in shards):
+            raise UsageError(
+                f"{shards[0].name} holds loose files and no shards, so it gets one table. Name a .parquet file."
+            )
         else:
             self._folder, self.files = out, _by_stem(shards)
         self.journal = join(self._folder, f".shardline-measure-{digest(list(self.files))}/")

@@ -11,7 +11,6 @@ import numpy as np
 from shardline.sources.errors import DataError, ReadError, UsageError, cause_of, is_fatal
 from shardline.sources.limits import Limits
 from shardline.stages.base.buffers import Work
-from shardline.stages.text.fields import name_in
 from shardline.stages.text.tokenize import Tokenize
 from shardline.tools.findings import checking_decoder
 from shardline.tools.jobs.progress import reached
@@ -95,7 +94,7 @@ class _Rows:
         if request.function is not None:
             row |= self._call(request.function, sample)
         if request.tokens:
-            field = name_in(sample, request.tokens.field)
+            field = media.named_field(sample, request.tokens.field)
             with _blamed(f"the field {field!r} does not decode"):
                 text = media.unzipped(field, sample[field])
             self._waiting.append((row, text))
