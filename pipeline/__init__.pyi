@@ -29,12 +29,12 @@ from shardline.sources.errors import StateError as StateError
 from shardline.sources.errors import UsageError as UsageError
 from shardline.sources.errors import WorkerError as WorkerError
 from shardline.sources.limits import Limits as Limits
-from shardline.sources.storage.lazy import LazyFile as LazyFile
 from shardline.sources.shards import RandomAccess as random_access
 from shardline.sources.shards import ShardWriter as ShardWriter
 from shardline.sources.shards import build_index as build_index
 from shardline.sources.storage import Cache as Cache
 from shardline.sources.storage import Transport as Transport
+from shardline.sources.storage.lazy import LazyFile as LazyFile
 from shardline.sources.tar import split_name as split_name
 from shardline.stages import PipelineStage as PipelineStage
 from shardline.stages.base.randomness import rng as rng
@@ -56,8 +56,8 @@ records: Callable[..., Pipeline]
 __all__ = [
     "Cache",
     "DataError",
-    "LimitError",
     "LazyFile",
+    "LimitError",
     "Limits",
     "NotFoundError",
     "Pipeline",

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shardline.sources.codecs.arrays import as_array
 from shardline.sources.codecs.decoder import Decoder
-from shardline.sources.codecs.parameters import field_seconds, unfilled
+from shardline.sources.codecs.parameters import field_bound, field_seconds, unfilled
 from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
@@ -160,7 +160,9 @@ class Segment(Decoder):
         return any(isinstance(time, str) for time in self.times)
 
     def given(self, sample: Mapping[str, Any]) -> Decoder:
-        times = _Times(*(float(field_seconds(sample, time)) if isinstance(time, str) else time for time in self.times))
+        own = [float(field_seconds(sample, time)) if isinstance(time, str) else time for time in self.times[:3]]
+        span = [field_bound(sample, time) if isinstance(time, str) else time for time in self.times[3:]]
+        times = _Times(*own, *span)
         if problem := times.problem():
             raise DataError(f"{problem}. Check the fields {[time for time in self.times if isinstance(time, str)]}.")
         return replace(self, times=times)

@@ -1,10 +1,14 @@
-"""Waiting for threads."""
+"""Waiting for threads, and the memory that they leave."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
 from collections.abc import Iterable
+
+trim_heaps = getattr(ctypes.CDLL(None), "malloc_trim", None)
+"""glibc gives threads heaps of their own, which stay resident when they are freed. `trim_heaps(0)` hands that back."""
 
 
 def join(threads: Iterable[threading.Thread], seconds: float) -> None:

@@ -27,6 +27,7 @@ from shardline.sources.media.seeking.index import REMUX, FalseGuide, Index, List
 from shardline.sources.media.seeking.parts import Explorer
 from shardline.sources.media.seeking.pieces import Pieces
 from shardline.sources.storage.lazy import Encoded, LazyFile, remembered
+from shardline.sources.storage.turns import room_for_header
 
 T = TypeVar("T")
 Spans = Sequence[tuple[float, float]]
@@ -78,7 +79,8 @@ def with_video(data: Encoded, limits: Limits, job: Callable[[Video], T]) -> T:
     if isinstance(data, bytes):
         return _with_bytes(data, limits, job)
     try:
-        return _with_index(data, limits, job)
+        with room_for_header() as reserve:
+            return _with_index(data, limits, job, reserve)
     except NoIndex as error:
         reason = str(error)
     limits.check("member_bytes", data.size, f"A video that is read whole, because {reason}")
@@ -107,9 +109,10 @@ def _with_bytes(data: bytes, limits: Limits, job: Callable[[Video], T]) -> T:
         return job(_Swept(track))
 
 
-def _with_index(data: LazyFile, limits: Limits, job: Callable[[Video], T]) -> T:
+def _with_index(data: LazyFile, limits: Limits, job: Callable[[Video], T], reserve: Callable[[int], None]) -> T:
     file = Pieces(data, limits)
-    index = remembered(data, "video index", lambda: _read_index(file))
+    with file.for_header(reserve):
+        index = remembered(data, "video index", lambda: _read_index(file))
     # FFmpeg sets up the decoder from a file with no packets. So it reads colours, rotation and the like as it
     # would in the file itself, and has no tables to parse and no frames to probe.
     with opened(index.description, "video") as (_, stream):

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardline.sources.storage import cancel
-from shardline.sources.threads import join
+from shardline.sources.threads import join, trim_heaps
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 IN_FLIGHT = 32
 """So many samples of one task may wait for a server at a time."""
+
+_HEADER_BYTES = 10 << 20  # for each turn: the headers that the calls in flight may hold
 
 
 def at_once(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -84,6 +86,8 @@ class Turns:
         self._queue: list[tuple[int, int, threading.Lock]] = []
         self._running: set[cancel.Cancel] = set()
         self._closed = False
+        self._room, self._held, self._freed = size * _HEADER_BYTES, 0, threading.Condition()
+        self._untrimmed = 0
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """`at_once`, in turns. A call may use it again."""
@@ -120,6 +124,23 @@ class Turns:
         finally:
             self._running.discard(own)
 
+    def _reserve(self, size: int, own: list[int]) -> None:
+        with waiting(), self._freed:
+            while not own and self._held and self._held + size > self._room:
+                self._freed.wait()
+            self._held += size
+            own.append(size)
+
+    def _release(self, size: int) -> None:
+        with self._freed:
+            self._held -= size
+            self._freed.notify_all()
+            self._untrimmed += size
+            if is_due := self._untrimmed >= _HEADER_BYTES:
+                self._untrimmed = 0
+        if is_due and trim_heaps:  # Each of the many threads would keep the memory in which it parsed a header.
+            trim_heaps(0)
+
     def _take(self, call: _Call) -> None:
         gate = threading.Lock()
         with self._lock:
@@ -153,3 +174,23 @@ def waiting() -> Iterator[None]:
     finally:
         call.turns._take(call)
     cancel.check()
+
+
+@contextmanager
+def room_for_header() -> Iterator[Callable[[int], None]]:
+    """Gives a function to call before fetching so many bytes of a header, which are held until the block ends.
+
+    It waits while other calls hold too much, so that long files are opened fewer at a time. A call that holds some
+    already never waits, and so none can wait for another that waits for it.
+    """
+    call, own = _current.call, list[int]()
+
+    def reserve(size: int) -> None:
+        if call and size > _HEADER_BYTES // IN_FLIGHT:
+            call.turns._reserve(size, own)
+
+    try:
+        yield reserve
+    finally:
+        if call and own:
+            call.turns._release(sum(own))

@@ -126,6 +126,8 @@ def test_where_a_segment_starts_and_stops():
         with pytest.raises(DataError, match=r"ends at 10\.020 s, but the sound ends at 10\.000 s"):
             segment(**options, pad=False)(ramp(), 0)
     assert numbers(segment(0.04, within=(1, 1.02))) == [100, 101, -1, -1]
+    blank = segment(within=("from", "to")).given({"from": 9.98, "to": None})
+    assert numbers(blank) == [998, 999]
     for options in ({"offset": 10}, {"within": (10, 12)}, {"offset": 2, "within": (1, 3)}):
         with pytest.raises(DataError, match="The segment starts at"):
             segment(1, **options)(ramp(), 0)

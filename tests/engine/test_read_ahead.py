@@ -93,7 +93,7 @@ print(json.dumps(max(resident) - resident[0]))
 """
 
 
-@pytest.mark.skipif(heaps._trim is None, reason="only glibc keeps a heap for each thread")
+@pytest.mark.skipif(heaps.trim_heaps is None, reason="only glibc keeps a heap for each thread")
 def test_a_window_is_not_held_twice_when_a_thread_takes_over(tmp_path):
     paths = make_shards(tmp_path, [200], index=False, filler=150_000)
     growth = json.loads(subprocess.check_output([sys.executable, "-c", HAND_OVER, *paths]))

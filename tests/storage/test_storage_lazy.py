@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from faulty_http import serve
 
 import shardline as sl
-from shardline.sources.storage import Storage
+from shardline.sources.storage import Storage, turns
 from shardline.sources.storage.lazy import read_ranges, remembered
 from shardline.sources.storage.lending import Lenders
 from shardline.sources.storage.recent import Recent
@@ -139,3 +140,23 @@ def test_a_chain_borrows_only_from_a_chain_with_the_same_hosts():
     lenders = Lenders([("zip://in/a.csv::https://one.invalid/a.zip", storage := Storage())])
     assert lenders.get("zip://in/b.mp4::https://one.invalid/b.zip") is storage
     assert lenders.get("zip://in/b.mp4::https://two.invalid/b.zip") is None
+
+
+def test_large_headers_are_held_a_few_at_a_time():
+    held, most = [], []
+
+    def open_one(size):
+        with turns.room_for_header() as reserve:
+            reserve(size)
+            reserve(size)  # A call that holds some goes on, or all would wait for each other.
+            held.append(size)
+            most.append(len(held))
+            with turns.waiting():
+                time.sleep(0.01)
+            held.pop()
+        return size
+
+    for size, limit in ((4 << 20, 3), (100 << 20, 1), (1000, 16)):
+        most.clear()
+        assert turns.Turns(2).each(open_one, [size] * 16) == [size] * 16
+        assert limit // 2 <= max(most) <= limit

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from shardline.sources.threads import trim_heaps
+
 READER = "shardline-read"
 _TRIM_BYTES, _CHEAP_WINDOW_BYTES = 16 << 20, 64 << 20
 _IDLE_SECONDS = 30
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Heaps:
@@ -39,9 +39,9 @@ class Heaps:
         if self._items_left > 0:
             self._items_left -= items
             self._untrimmed += nbytes
-            if self._untrimmed >= _TRIM_BYTES and _trim:
+            if self._untrimmed >= _TRIM_BYTES and trim_heaps:
                 self._untrimmed = 0
-                _trim(0)
+                trim_heaps(0)
 
 
 def _reads(thread: threading.Thread | None) -> bool:

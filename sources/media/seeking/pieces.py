@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from shardline.sources.limits import Limits
 from shardline.sources.storage.lazy import Encoded, Range, read_ranges, size_of
 
 _BATCH_BYTES = 32 << 20
 _BATCH_RANGES = 64
+_LARGE_BYTES = 1 << 20
 
 
 class Pieces:
@@ -18,6 +20,17 @@ class Pieces:
     def __init__(self, data: Encoded, limits: Limits) -> None:
         self.data, self.size, self.limits = data, size_of(data), limits
         self._held: deque[tuple[int, bytes]] = deque()  # with their offsets, the latest first
+        self._reserve: Callable[[int], None] | None = None
+
+    @contextmanager
+    def for_header(self, reserve: Callable[[int], None]) -> Iterator[None]:
+        """Meanwhile, each fetch first reserves its bytes. Large pieces are then let go, since they are parsed."""
+        self._reserve = reserve
+        try:
+            yield
+        finally:
+            self._reserve = None
+            self._held = deque(held for held in self._held if len(held[1]) < _LARGE_BYTES)
 
     def read(self, start: int, stop: int, ahead: int = 0) -> bytes:
         """The bytes `[start, stop)`: fewer only where the file ends. If they need a request, it asks `ahead` more."""
@@ -62,6 +75,8 @@ class Pieces:
             found.append(held)
         if missing:
             self._forget()
+            if self._reserve:
+                self._reserve(sum(stop - start for start, stop in missing.values()))
             for number, rest in zip(missing, read_ranges(self.data, list(missing.values()))):
                 found[number] = found[number][0], found[number][1] + rest
                 self._held.appendleft(found[number])
