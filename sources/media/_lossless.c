@@ -125,7 +125,8 @@ static uint16_t checksum(const uint8_t *data, const uint8_t *end) {
 
 typedef struct {
     int rate, channels, width;
-    int64_t frames, samples; /* decoded so far */
+    long long first_frame, first_sample; /* where in the file's sound these frames begin */
+    int64_t frames, samples;             /* decoded so far */
 } Stream;
 
 /* Reads a frame's header, and returns its samples for each channel, or 0 if it is not the stream's next. */
@@ -144,7 +145,8 @@ static int take_header(Bits *bits, const Stream *stream, int *assignment) {
     bits->at += 8; /* its own checksum, which the frame's covers */
     int channels = *assignment < 8 ? *assignment + 1 : *assignment < 11 ? 2 : 0;
     int fits = !reserved && (!rate || rate == stream->rate) && (!width || width == stream->width);
-    return fits && channels == stream->channels && number == (counts_samples ? stream->samples : stream->frames) ? count : 0;
+    int64_t next = counts_samples ? stream->first_sample + stream->samples : stream->first_frame + stream->frames;
+    return fits && channels == stream->channels && number == next ? count : 0;
 }
 
 static int take_frame(Bits *bits, Stream *stream, int32_t *scratch, float *out, int64_t total) {
@@ -175,7 +177,9 @@ static int take_frame(Bits *bits, Stream *stream, int32_t *scratch, float *out, 
 static PyObject *py_flac(PyObject *module, PyObject *args) {
     Py_buffer frames, out;
     Stream stream = {0};
-    if (!PyArg_ParseTuple(args, "y*iiiw*", &frames, &stream.rate, &stream.channels, &stream.width, &out)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*iiiw*|LL", &frames, &stream.rate, &stream.channels, &stream.width, &out,
+                          &stream.first_frame, &stream.first_sample))
+        return NULL;
     int is_sound = stream.channels >= 1 && stream.channels <= 8 && stream.width >= 4 && stream.width <= 24;
     int64_t total = is_sound ? out.len / 4 / stream.channels : 0;
     int32_t *scratch = is_sound ? PyMem_RawMalloc(4 * stream.channels * (total < LARGEST_BLOCK ? total + 1 : LARGEST_BLOCK)) : NULL;
@@ -187,6 +191,45 @@ static PyObject *py_flac(PyObject *module, PyObject *args) {
     PyBuffer_Release(&frames);
     PyBuffer_Release(&out);
     return PyBool_FromLong(is_sound && stream.samples == total);
+}
+
+/* The samples of the frame whose header is at `data`, and in `first` their start, or 0 if its checksum is wrong. */
+static int header_at(const uint8_t *data, size_t left, int block, long long *first) {
+    uint8_t header[16] = {0}, crc = 0;
+    memcpy(header, data, left < 16 ? left : 16);
+    int ones = 0, size = header[2] >> 4, rate = header[2] & 15, end = 5;
+    while (ones < 8 && header[4] << ones & 0x80) ones++;
+    if (ones == 1 || ones == 8) return 0;
+    long long number = header[4] & 0x7F >> ones;
+    while (end < 4 + ones) number = number << 6 | (header[end++] & 63);
+    int count = size > 7 ? 1 << size : size > 5 ? header[end++] : size > 1 ? 144 << size : 192 * size;
+    if (size == 7) count = count << 8 | header[end++];
+    end += rate == 12 ? 1 : rate == 13 || rate == 14 ? 2 : 0;
+    for (int i = 0; i <= end; i++) {
+        crc ^= header[i];
+        for (int bit = 0; bit < 8; bit++) crc = (uint8_t)(crc << 1) ^ (crc >> 7 ? 7 : 0);
+    }
+    *first = header[1] & 1 ? number : number * block;
+    return crc ? 0 : count + (size == 6 || size == 7);
+}
+
+static PyObject *py_flac_headers(PyObject *module, PyObject *args) {
+    const uint8_t *data, *model;
+    Py_ssize_t size, model_size;
+    int block;
+    if (!PyArg_ParseTuple(args, "y#y#i", &data, &size, &model, &model_size, &block)) return NULL;
+    PyObject *found = PyList_New(0);
+    const uint8_t *at = data, *end = data + (model_size >= 4 && size > 5 ? size - 5 : 0);
+    for (; found && at < end && (at = memchr(at, 0xFF, end - at)); at++) {
+        if (at[1] != model[1] || (at[2] ^ model[2]) & 15 || (at[3] ^ model[3]) & 15) continue;
+        long long first;
+        int count = header_at(at, data + size - at, block, &first);
+        if (!count) continue;
+        PyObject *frame = Py_BuildValue("nLL", (Py_ssize_t)(at - data), first, first + count);
+        if (!frame || PyList_Append(found, frame)) Py_CLEAR(found);
+        Py_XDECREF(frame);
+    }
+    return found;
 }
 
 static PyObject *py_pcm(PyObject *module, PyObject *args) {
@@ -204,7 +247,8 @@ static PyObject *py_pcm(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"flac", py_flac, METH_VARARGS, NULL}, {"pcm", py_pcm, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+    {"flac", py_flac, METH_VARARGS, NULL}, {"flac_headers", py_flac_headers, METH_VARARGS, NULL},
+    {"pcm", py_pcm, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_lossless", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__lossless(void) {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shardline.sources.storage.lazy import Encoded, read_range, read_ranges, size_of
 
-_END_BYTES = 12 << 10  # holds most headers, and the last frame or page of most files
+END_BYTES = 12 << 10  # holds most headers, and the last frame or page of most files
 _LEAST_BYTES = 4 << 10
 
 
@@ -16,8 +16,8 @@ class Sparse:
         if isinstance(data, bytes):
             self._pieces = [(0, data)]
         else:
-            ends = [(0, _END_BYTES), (self._size - _END_BYTES, self._size)]
-            ends = ends if self._size > 2 * _END_BYTES else [(0, self._size)]
+            ends = [(0, END_BYTES), (self._size - END_BYTES, self._size)]
+            ends = ends if self._size > 2 * END_BYTES else [(0, self._size)]
             self._pieces = [(start, piece) for (start, _), piece in zip(ends, read_ranges(data, ends))]
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Sparse:
 
     def tails(self, most: int) -> list[int]:
         """Ever earlier places from which to search the end, of which the first costs no read."""
-        sizes = [size for shift in range(0, 16, 2) if (size := _END_BYTES << shift) < min(most, self._size)]
+        sizes = [size for shift in range(0, 16, 2) if (size := END_BYTES << shift) < min(most, self._size)]
         return [max(self._size - size, 0) for size in (*sizes, most)]
 
 

@@ -26,7 +26,7 @@ from shardline.sources.media.seeking.decoding import Seeker
 from shardline.sources.media.seeking.index import REMUX, FalseGuide, Index, Listing, NoIndex, Parts, Seconds
 from shardline.sources.media.seeking.parts import Explorer
 from shardline.sources.media.seeking.pieces import Pieces
-from shardline.sources.storage.lazy import Encoded, LazyFile, remembered
+from shardline.sources.storage.lazy import Encoded, LazyFile, expect_head, remembered
 from shardline.sources.storage.turns import room_for_header
 
 T = TypeVar("T")
@@ -110,6 +110,7 @@ def _with_bytes(data: bytes, limits: Limits, job: Callable[[Video], T]) -> T:
 
 
 def _with_index(data: LazyFile, limits: Limits, job: Callable[[Video], T], reserve: Callable[[int], None]) -> T:
+    expect_head(data, _HEAD_BYTES)
     file = Pieces(data, limits)
     with file.for_header(reserve):
         index = remembered(data, "video index", lambda: _read_index(file))

@@ -65,7 +65,7 @@ class LazyFile:
     True
     """
 
-    __slots__ = ("_extent", "_remote", "_stat", "_storage")
+    __slots__ = ("_extent", "_head", "_remote", "_stat", "_storage")
 
     def __init__(
         self,
@@ -87,6 +87,7 @@ class LazyFile:
     def _bind(self, storage: Storage, extent: Extent, stat: Stat | None) -> None:
         self._storage, self._extent, self._stat = storage, extent, stat
         self._remote = not storage.is_direct(extent.url)
+        self._head: tuple[Stat, bytes] | None = None  # what came with the size, until the first read
 
     @property
     def size(self) -> int:
@@ -140,8 +141,10 @@ class LazyFile:
             if start < 0 or stop < 0:
                 raise UsageError(f"{self!r} has no byte {min(start, stop)}. Offsets count from the start of the file.")
             spans.append((offset + min(start, size), offset + min(max(start, stop), size)))
+        (version, head), self._head = self._head or (None, b""), None
+        pieces = [head[slice(*spans.pop(0))]] if version == stat and spans and spans[0][1] <= len(head) else []
         with self._reading():
-            pieces = self._storage.read_ranges(url, spans, stat)
+            pieces += self._storage.read_ranges(url, spans, stat) if spans else []
         for piece in pieces:
             if crc is not None and len(piece) == size and zlib.crc32(piece) != crc:
                 raise DataError(f"{self._place()}, at byte {offset:,}, does not match its checksum. Restore the file.")
@@ -214,6 +217,13 @@ Encoded = bytes | LazyFile
 def size_of(data: Encoded) -> int:
     """The length of a field, wherever its bytes are."""
     return len(data) if isinstance(data, bytes) else data.size
+
+
+def expect_head(data: Encoded, count: int) -> None:
+    """Say that a file is read from its start first. If its size takes a request, that brings `count` bytes too."""
+    if isinstance(data, LazyFile) and data._remote and not (data._stat or data._extent.start) and lending.in_pass():
+        with data._reading():
+            data._head = data._storage.first_sight(data._extent.url, count)
 
 
 def is_remote(data: Encoded) -> bool:

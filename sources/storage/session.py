@@ -54,11 +54,13 @@ class Session:
             view.versions[url] = stat
         return view
 
-    def seen(self, url: str) -> Stat:
-        """What was first seen of `url`. If nothing was, the threads that ask share one request."""
+    def seen(self, url: str, read: Callable[[], None] | None = None) -> Stat:
+        """What was first seen of `url`. If nothing was, the threads that ask share one request: `read`, if given."""
         versions = self.versions
 
         def ask() -> None:
+            if read and url not in versions:
+                read()
             if url not in versions or versions[url].size is None:
                 versions.pin(url, self.stat(url))
 

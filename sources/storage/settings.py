@@ -25,6 +25,8 @@ class Transport:
         version_by: What, beside its size, shows that a file over HTTP was replaced: its "etag", its "date", or
             with "size" nothing. The last two are for replicas that give the same bytes different ETags. "size"
             is your promise that no file changes.
+        lazy_connections: Requests of lazy files in flight, at most. They are small, and mostly wait, so the default
+            is four times `connections`.
     """
 
     read_ahead: int = 64 << 20
@@ -34,10 +36,13 @@ class Transport:
     headers: Mapping[str, str] | None = field(default=None, repr=False, hash=False)
     refresh: Callable[[str], str | Mapping[str, str] | None] | None = field(default=None, repr=False)
     version_by: Literal["etag", "date", "size"] = "etag"
+    lazy_connections: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("read_ahead", "connections"):
             _check_count(f"Transport({name}=...)", getattr(self, name))
+        if self.lazy_connections is not None:
+            _check_count("Transport(lazy_connections=...)", self.lazy_connections)
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9):
             raise UsageError(f"Transport(timeout=...) takes seconds above 0, not {self.timeout!r}.")
         if not (isinstance(self.deadline, int | float) and self.deadline >= 0):

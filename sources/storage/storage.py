@@ -41,8 +41,9 @@ class _Pool:
 
     def __init__(self, transport: Transport) -> None:
         self.fetcher = Fetcher(transport.read_ahead, transport.connections)
-        self.clients = Clients(transport.connections)
-        self.permits = threading.Semaphore(transport.connections)  # for the requests of lazy files
+        lazy = transport.lazy_connections or 4 * transport.connections
+        self.clients = Clients(max(transport.connections, lazy))
+        self.permits = threading.Semaphore(lazy)  # for the requests of lazy files
         self.users: weakref.WeakSet[_Live] = weakref.WeakSet()
         self.lock = threading.Lock()
 
@@ -209,6 +210,21 @@ class Storage:
         with waiting(), self._live().calling() as session:
             return session.seen(url)
 
+    def first_sight(self, url: str, count: int) -> tuple[Stat, bytes] | None:
+        """Learn what `seen` tells by asking for the first `count` bytes. None if no such request was due."""
+        live, head = self._live(), list[bytes]()
+        if self.cache or url in live.session.versions:  # A cache may hold the bytes.
+            return None
+        session = live.session.by_ranges(url)
+
+        def read() -> None:
+            with live.pool.permits:
+                head.append(live.read(partial(Reader, session, url), 0, count))
+
+        with waiting(), live.calling():
+            stat = session.seen(url, read)
+        return (stat, head[0]) if head else None
+
     def era(self) -> object:
         """Stays the same until the versions that were seen are forgotten."""
         return self._live().session.versions.era
@@ -256,7 +272,7 @@ class Storage:
 
             cuts = [[(at, min(at + _DIRECT, stop)) for at in range(start, stop, _DIRECT)] for start, stop in ranges]
             with waiting():
-                pieces = iter(at_once(fetch, [span for spans in cuts for span in spans]))
+                pieces = iter(at_once(fetch, [span for spans in cuts for span in spans], helps=True))
             found = [b"".join(islice(pieces, len(spans))) for spans in cuts]
         if any(len(data) != stop - start for data, (start, stop) in zip(found, ranges)):
             raise replaced(url)

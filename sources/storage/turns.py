@@ -23,8 +23,11 @@ IN_FLIGHT = 32
 _HEADER_BYTES = 10 << 20  # for each turn: the headers that the calls in flight may hold
 
 
-def at_once(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map` on up to `IN_FLIGHT` threads. The first error cancels the other calls, as does the caller's cancelling."""
+def at_once(function: Callable[[T], R], items: Sequence[T], helps: bool = False) -> list[R]:
+    """`map` on up to `IN_FLIGHT` threads, of which the caller's is one if it `helps`.
+
+    The first error cancels the other calls, as does the caller's cancelling.
+    """
     if len(items) < 2:
         return [function(item) for item in items]
     todo, results, errors = deque(enumerate(items)), dict[int, R](), list[BaseException]()
@@ -45,19 +48,23 @@ def at_once(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
                     errors.append(error)
                     stop()
 
-    threads = [threading.Thread(target=work, args=(each,), name="shardline-lazy", daemon=True) for each in cancels]
+    threads = [
+        threading.Thread(target=work, args=(each,), name="shardline-lazy", daemon=True) for each in cancels[helps:]
+    ]
     try:
         with waiting(), cancel.Interruptible(stop):
             for thread in threads:
                 thread.start()
+            if helps:
+                work(cancels[0])
             for thread in threads:
                 thread.join()
     except BaseException:
         stop()
         join(threads, 2)
         raise
-    if errors:
-        raise errors[0]
+    if errors:  # Ctrl-C may have come to the caller's own call.
+        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
     return [results[number] for number in range(len(items))]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from shardline.sources.errors import DataError
@@ -33,6 +34,7 @@ def refuse_command(name: str, source: str) -> str:
     return name
 
 
+@lru_cache(maxsize=512)
 def scheme(url: str) -> str:
     """The protocol in lower case: "file" for a path, "pipe" for a command, "chain" for an fsspec chain."""
     if is_command(url):
@@ -54,6 +56,7 @@ def local_path(url: str) -> str:
     return os.path.expanduser(url)
 
 
+@lru_cache(maxsize=512)
 def origin(url: str) -> str:
     """The protocol and the host or bucket."""
     match = re.match(r"[^/]*//[^/?#]*", url)

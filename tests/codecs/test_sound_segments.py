@@ -30,8 +30,9 @@ import shardline as sl
 from shardline.sources.audio import encode_audio, segment, waveform
 from shardline.sources.errors import DataError, LimitError, UsageError
 from shardline.sources.limits import Limits
+from shardline.sources.media import _lossless
 from shardline.sources.media.excerpts import recordings
-from shardline.sources.media.lengths import ogg_pages
+from shardline.sources.media.lengths import flac_frame, ogg_pages
 from shardline.sources.video import encode_video
 
 slow = pytest.mark.slow
@@ -422,3 +423,13 @@ def test_ffmpeg_and_torchcodec_give_the_same_samples(name, tmp_path):
         theirs = decoder.get_samples_played_in_range(2.25, 3.75).data
     assert decoder.metadata.sample_rate == rate
     np.testing.assert_allclose(found, theirs.numpy(), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("sync", [0xF8, 0xF9])
+def test_the_scan_for_flac_headers_agrees_with_the_parser(sync):
+    rows = np.random.default_rng(sync).integers(0, 256, (20_000, 12), np.uint8)
+    rows[:, :2], rows[:, 2], rows[:, 3] = (0xFF, sync), np.maximum(rows[:, 2], 16), 8
+    data = rows.tobytes()
+    frames = [(at, frame.start, frame.stop) for at in range(0, len(data), 12) if (frame := flac_frame(data, at, 4096))]
+    found = [frame for rate in range(16) for frame in _lossless.flac_headers(data, bytes([0xFF, sync, rate, 8]), 4096)]
+    assert len(frames) > 30 and sorted(found) == frames

@@ -1,5 +1,6 @@
 """Decoding lazy fields: who gets a reference, many samples in flight, faults, and other processes."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tarfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pytest
@@ -120,7 +122,7 @@ def test_many_samples_wait_at_once_and_the_batches_stay_the_same(data, shape):
 
     expected = values(build(data))
     with serve(data, intercept=linger) as server:
-        assert values(build(server.url, lazy=["bin"])) == expected
+        assert values(build(server.url, lazy=["bin"], transport=sl.Transport(lazy_connections=32))) == expected
     assert 16 <= most <= 33
     assert not [thread for thread in threading.enumerate() if thread.name == "shardline-lazy"]
 
@@ -308,3 +310,19 @@ def test_each_pass_asks_once_for_a_files_size(tmp_path, workers):
             assert list(sizes) == [size] * 5
         sizes.close()
         assert server.requests == 2
+
+
+def test_the_first_batches_wait_together(data):
+    barrier, arrivals = threading.Barrier(32, timeout=10), itertools.count()
+
+    def hold(handler):
+        if handler.command == "GET" and handler.path.endswith(".bin") and next(arrivals) < 32:
+            with suppress(threading.BrokenBarrierError):
+                barrier.wait()
+
+    with serve(data, intercept=hold) as server:
+        pipeline = (
+            sl.files(f"{server.url}/list.csv", lazy=["bin"]).decode(bin=Peek()).batched(16).parallel(2, mode="threads")
+        )
+        assert len(list(pipeline)) == COUNT // 16
+    assert not barrier.broken

@@ -13,7 +13,7 @@ from faulty_http import serve
 
 import shardline as sl
 from shardline.sources.storage import Storage, turns
-from shardline.sources.storage.lazy import read_ranges, remembered
+from shardline.sources.storage.lazy import expect_head, read_ranges, remembered
 from shardline.sources.storage.lending import Lenders
 from shardline.sources.storage.recent import Recent
 
@@ -160,3 +160,29 @@ def test_large_headers_are_held_a_few_at_a_time():
         most.clear()
         assert turns.Turns(2).each(open_one, [size] * 16) == [size] * 16
         assert limit // 2 <= max(most) <= limit
+
+
+def test_the_first_bytes_bring_the_size_and_no_other_version_gets_them(root):
+    with serve(root) as server:
+        for _ in sl.dataset([0]):
+            file, other = (sl.LazyFile(f"{server.url}/a.bin") for _ in range(2))
+            expect_head(file, 100)
+            expect_head(other, 100)
+            assert (file.size, other.size, server.requests) == (len(DATA), len(DATA), 1)
+            assert read_ranges(file, [(5, 100), (90, 110)]) == [DATA[5:100], DATA[90:110]]
+            assert server.requests == 2
+        for _ in sl.dataset([0]):
+            expect_head(file := sl.LazyFile(f"{server.url}/a.bin"), 100)
+            (root / "a.bin").write_bytes(b"newer")
+            with pytest.raises(sl.ReadError, match="replaced"):
+                read_ranges(other, [(0, 1)])
+            assert file.read() == b"newer"
+
+
+@pytest.mark.parametrize("settings", [{"connections": 1}, {"lazy_connections": 4}], ids=str)
+def test_requests_in_flight_are_capped(root, settings):
+    barrier = threading.Barrier(4, timeout=20)
+    with serve(root, intercept=lambda handler: handler.command == "GET" and barrier.wait() is None) as server:
+        file = sl.LazyFile(f"{server.url}/a.bin", transport=sl.Transport(**settings))
+        assert b"".join(read_ranges(file, [(n, n + 1) for n in range(12)])) == DATA[:12]
+        assert (barrier.broken, server.accepted) == (False, 4)

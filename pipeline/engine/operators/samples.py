@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from shardline.engine.running.program import TASK_BYTES, Call, Outcome, Program
 from shardline.sources.hashing import Numbers, Seeds
 from shardline.sources.storage.lazy import is_storage_fault
 from shardline.sources.storage.turns import IN_FLIGHT
-from shardline.stages.base.items import Items
+from shardline.stages.base.items import Items, as_list
 from shardline.stages.base.stage import Part
 from shardline.stages.samples import FlatMap
 
@@ -138,15 +138,18 @@ class Samples(Operator):
         gathers = may_gather and any(step.work.gathers for step in steps)
         items = place.demand * place.parallel.prefetch if place.parallel else 0
         least, error, ended, under_way = max(ceil(executor.size * place.share), 1), None, False, 0
+        is_first, waiting_room = True, max(room, int(_WAITING_BYTES * place.share))
         while True:
-            if self._waits and not program.waits:
-                program = program._replace(waits=True, room=max(room, int(_WAITING_BYTES * place.share)))
+            if self._waits != program.waits:
+                program = program._replace(waits=self._waits, room=waiting_room if self._waits else room)
             added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
             # Whole batches are large, and are work enough; single samples must cover a training step.
             tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size * place.share
             while not ended and (
                 len(running) < least or ((len(running) < tasks or under_way < items) and under_way < most)
             ):
+                if program.waits and not self._waits and len(running) >= least:
+                    break  # Until one is done, tasks are too small to hide a server's delay.
                 if added >= 2 and running[0].task.outcome:
                     break
                 start = time.perf_counter()
@@ -155,6 +158,9 @@ class Samples(Operator):
                     if gathers and (waited := time.perf_counter() - start) > _LONGEST_GATHERING:
                         self._size = max(int(len(chunk.items) * _LONGEST_GATHERING / waited / 2), 1)
                     size, nbytes = len(chunk.items), chunk.items.nbytes
+                    if is_first and members and _waits_on(steps[0].work, chunk.items.values[0]):
+                        program = program._replace(waits=True, room=waiting_room)
+                    is_first = False
                     self._item_bytes = max(self._item_bytes, nbytes / size)
                     # The last item that was given is made again, for its check.
                     own, given = program._replace(passed=given - 1) if given else program, 0
@@ -201,6 +207,8 @@ class Samples(Operator):
             workers = 1 if self.node.pool == "caller" else self.reader.plan.workers
             samples = IN_FLIGHT * min(max(2 * share / workers, 1 / 4), 1)  # Many workers or lanes need fewer each.
             wanted = ceil(samples * count * calls / max(sum(waited), 1))
+            # Small samples take less time to decode, so more must wait to keep the cores busy.
+            wanted *= 2 if 4 * wanted * self._item_bytes <= _WAITING_BYTES * share else 1
             self._size = max(min(wanted, int(_WAITING_BYTES * share / self._item_bytes)), 1)
 
     def _account(self, outcome: Outcome) -> BaseException | None:
@@ -248,3 +256,8 @@ def _check(origins: Numbers, ids: Seeds, origin: int) -> str:
     """The check of all that was made of one item."""
     own = ids[origins == origin]
     return as_check(Items(own, own, own).digest())
+
+
+def _waits_on(stage: Any, group: Any) -> bool:
+    """Whether the members of a batch will wait for a server in their first stage."""
+    return isinstance(group, Items) and not stage.runs_user_code and stage.waits_on(as_list(group.values))

@@ -64,7 +64,7 @@ class Program(NamedTuple):
     `place` says so of the last items that were `made`. At a resume, so many items of the first generator are `passed`
     over.
 
-    With `waits`, earlier tasks have waited for a server, so all of this one's groups are worked on at once.
+    With `waits`, samples wait for a server, so all of this one's groups are worked on at once.
     By `pass_number` a worker process knows that a new pass has begun.
     """
 

@@ -1,4 +1,4 @@
-"""Parts of a FLAC file. The frames that are needed become a small file, which is decoded as any other."""
+"""Parts of a FLAC file. Only the frames that are needed are fetched and decoded."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from shardline.sources.errors import DataError, LimitError
 from shardline.sources.limits import Limits
-from shardline.sources.media import sound
+from shardline.sources.media import _lossless, sound
 from shardline.sources.media.excerpts.index import Irregular, Samples
 from shardline.sources.media.excerpts.landmarks import Landmarks, Mark
 from shardline.sources.media.lengths import crc8, flac_frame
-from shardline.sources.media.lossless import read_plain
 from shardline.sources.media.sparse import Sparse
 from shardline.sources.storage.lazy import Encoded
 
@@ -34,11 +33,12 @@ class FlacIndex:
         self._block, largest = int.from_bytes(info[2:4], "big"), int.from_bytes(info[7:10], "big")
         self._facts = facts = int.from_bytes(info[10:18], "big")
         self.rate, self.channels, stated = facts >> 44, (facts >> 41 & 7) + 1, facts % (1 << 36)
+        self._width = (facts >> 36 & 31) + 1
         self._model = file[at : at + 16]
         opening = flac_frame(self._model, 0, self._block)
         if opening is None or opening.start or not self.rate or not self._block:
             raise Irregular("it does not begin with its first frame")
-        raw = self._block * self.channels * ((facts >> 36 & 31) + 2) // 8 + 64  # a frame that does not compress
+        raw = self._block * self.channels * (self._width + 1) // 8 + 64  # a frame that does not compress
         end = self._measure(file, at, stated, 2 * raw + (1 << 20), limits)
         self.length = end.sample
         step = min(largest or raw, raw, 2 * (len(file) - at) * self._block // self.length + 64)
@@ -62,11 +62,11 @@ class FlacIndex:
         for at in file.tails(most):
             tail = file[(at := max(at, start)) :]
             found = self._frames(tail)
-            if found and (len(found) > 1 or found[0][1].stop == stated or at == start):
+            if found and (len(found) > 1 or found[0][2] == stated or at == start):
                 break
         else:
             raise Irregular("no frame is near its end")
-        place, last = found[-1]
+        place, last = found[-1][0], range(*found[-1][1:])
         if last.stop < stated and len(last) == self._block:
             raise DataError(f"The FLAC file is cut short: it ends after {last.stop:,} of its {stated:,} samples.")
         if stated not in (0, last.stop):
@@ -78,28 +78,28 @@ class FlacIndex:
         raise DataError("The FLAC file is cut short or damaged in its last frame.")
 
     def _scan(self, data: bytes, offset: int) -> list[Mark]:
-        return [Mark(frame.start, offset + at) for at, frame in self._frames(data)]
+        return [Mark(start, offset + at) for at, start, _ in self._frames(data)]
 
-    def _frames(self, data: bytes) -> list[tuple[int, range]]:
-        """Where each frame starts, and its samples."""
-        model, values = self._model, np.frombuffer(data, np.uint8)
-        places = np.flatnonzero(values[:-5] == 0xFF)
-        places = places[values[places + 1] == model[1]]
-        # All frames have one rate and one width.
-        places = places[((values[places + 2] ^ model[2]) & 15 == 0) & ((values[places + 3] ^ model[3]) & 15 == 0)]
-        found = [(at, frame) for at in places.tolist() if (frame := flac_frame(data, at, self._block))]
+    def _frames(self, data: bytes) -> list[tuple[int, int, int]]:
+        """Where each frame starts, and the start and the stop of its samples."""
+        found = _lossless.flac_headers(data, self._model, self._block)
         # Compressed samples may look like a header. A true one continues another, or is continued.
-        starts, stops = {frame.start for _, frame in found}, {frame.stop for _, frame in found}
-        return [(at, frame) for at, frame in found if frame.start in stops or frame.stop in starts or len(found) == 1]
+        starts, stops = {start for _, start, _ in found}, {stop for _, _, stop in found}
+        return [frame for frame in found if frame[1] in stops or frame[2] in starts or len(found) == 1]
 
     def _decode(self, frames: bytes, marks: Sequence[Mark], limits: Limits) -> Samples | None:
         """The samples between the marks, or None if the frames are damaged."""
-        count = marks[-1].sample - marks[0].sample
+        first, count = marks[0].sample, marks[-1].sample - marks[0].sample
+        limits.check("field_bytes", 4 * count * self.channels, "The sound, decoded")
+        planes = np.empty((self.channels, count), np.float32)
+        if _lossless.flac(frames, self.rate, self.channels, self._width, planes, first // self._block, first):
+            return planes.T
+        # The frames are unusual or damaged. They become a small file, which is decoded as any other.
         facts = (self._facts >> 36 << 36 | count % (1 << 36)).to_bytes(8, "big")
         header = b"fLaC\x80\0\0\x22" + self._info[:10] + facts + bytes(16)
         try:
             small = b"".join([header, *_renumbered(frames, marks, self._block)])
-            samples, _ = read_plain(small, limits) or sound.read(small, limits)
+            samples, _ = sound.read(small, limits)
             if samples.shape == (count, self.channels):
                 return samples
         except LimitError:

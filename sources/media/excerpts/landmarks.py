@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from shardline.sources.media.excerpts.index import Irregular
-from shardline.sources.storage.lazy import Encoded, is_remote, read_range, read_ranges
+from shardline.sources.storage.lazy import Encoded, read_range, read_ranges
 
 _HEADER_BYTES = 16  # read past a landmark, so that a scan can tell it
 _MARGIN = 0.08  # by how much an estimate may be off, as a share of its distance from a landmark
@@ -68,7 +68,7 @@ class Landmarks:
             return self._cover(data, first, stop, [self.first, self.last])
 
     def _cover(self, data: Encoded, first: int, stop: int, known: list[Mark]) -> tuple[bytes, list[Mark]]:
-        known = self._approach(data, first, (stop - first) // (2 if is_remote(data) else 8), known)
+        known = self._approach(data, first, (stop - first) // 2, known)
         start = end = -1
         held, marks = b"", list[Mark]()
         for attempt in itertools.count():

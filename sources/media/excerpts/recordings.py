@@ -25,8 +25,8 @@ from shardline.sources.media.excerpts.soundtracks import demuxed, mp4_table
 from shardline.sources.media.excerpts.wav import WavIndex
 from shardline.sources.media.lossless import read_plain
 from shardline.sources.media.mp3 import after_id3, starts_with_frames
-from shardline.sources.media.sparse import Sparse
-from shardline.sources.storage.lazy import Encoded, read_whole, remembered
+from shardline.sources.media.sparse import END_BYTES, Sparse
+from shardline.sources.storage.lazy import Encoded, expect_head, read_whole, remembered
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Recording:
 
 def _fills(samples: Samples) -> bool:
     """Whether keeping this view holds on to little other memory."""
-    return not isinstance(samples.base, np.ndarray) or samples.base.nbytes <= samples.nbytes
+    return not isinstance(samples.base, np.ndarray) or samples.base.nbytes <= 1.1 * samples.nbytes
 
 
 class Decoded:
@@ -105,6 +105,7 @@ def with_recording(
     def run(index: Index) -> T:
         return job(Recording(index, partial(_read, index, data, limits, exact), rate, mono, limits))
 
+    expect_head(data, END_BYTES)
     index = remembered(data, "sound index", lambda: _index_or_refusal(data, limits))
     if not isinstance(index, _Refusal):
         try:

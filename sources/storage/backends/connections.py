@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardline.sources.storage.backends.base import Failure
+from shardline.sources.storage.backends.heads import Response
 from shardline.sources.storage.cancel import Interruptible
 
 FAULTS = (OSError, http.client.HTTPException)
@@ -54,6 +55,8 @@ class _BulkSocket(socket.socket):
 
 
 class Connection(http.client.HTTPConnection):
+    response_class = Response
+
     def __init__(self, route: Route) -> None:
         peer = route.proxy or route
         super().__init__(peer.host, peer.port)

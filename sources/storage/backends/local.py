@@ -74,10 +74,14 @@ class Local(Backend):
 
     def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: Stat) -> list[bytes]:
         """The bytes of each range, provided that the file is still of this version."""
-        with _translated(), io.FileIO(local_path(url)) as file:
-            pieces = [_pread(file.fileno(), start, stop) for start, stop in ranges]
-            if stat_of(os.fstat(file.fileno())) != version:
-                raise replaced(url)
+        with _translated():
+            descriptor = os.open(local_path(url), os.O_RDONLY)
+            try:
+                pieces = [_pread(descriptor, start, stop) for start, stop in ranges]
+                if stat_of(os.fstat(descriptor)) != version:
+                    raise replaced(url)
+            finally:
+                os.close(descriptor)
         return pieces
 
     def entries(self, url: str) -> list[Entry]:

@@ -9,6 +9,7 @@ import ssl
 import urllib.request
 from collections.abc import Mapping
 from contextlib import closing
+from functools import lru_cache
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urljoin, urlsplit
 
@@ -48,6 +49,7 @@ def _user_headers(options: Mapping[str, Any], transport: Transport) -> dict[str,
     return headers
 
 
+@lru_cache(maxsize=512)
 def _place(url: str) -> tuple[SplitResult, str, int]:
     try:
         parts = urlsplit(url)
