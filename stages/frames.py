@@ -26,7 +26,7 @@ AT_ONCE = 32
 """How many windows are made at a time."""
 
 _MIX_BYTES = 256 << 20  # Orders rest on it.
-_OF_ONE_FRAME = ("frame_index", "frame_idx", "step_index", "timestep", "timestamp", "step")
+_OF_ONE_FRAME = ("frame_index", "frame_idx", "step_index", "timestep")  # An episode may have a "timestamp".
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -32,7 +32,8 @@ from shardline.sources.errors import DataError, LimitError, UsageError
 from shardline.sources.limits import Limits
 from shardline.sources.media import _lossless
 from shardline.sources.media.excerpts import recordings
-from shardline.sources.media.lengths import flac_frame, ogg_pages
+from shardline.sources.media.excerpts.flac import FlacIndex
+from shardline.sources.media.lengths import crc8, flac_frame, ogg_pages
 from shardline.sources.video import encode_video
 
 slow = pytest.mark.slow
@@ -433,3 +434,14 @@ def test_the_scan_for_flac_headers_agrees_with_the_parser(sync):
     frames = [(at, frame.start, frame.stop) for at in range(0, len(data), 12) if (frame := flac_frame(data, at, 4096))]
     found = [frame for rate in range(16) for frame in _lossless.flac_headers(data, bytes([0xFF, sync, rate, 8]), 4096)]
     assert len(frames) > 30 and sorted(found) == frames
+
+
+def test_a_flac_header_that_a_read_cuts_off_is_no_landmark():
+    index = FlacIndex.__new__(FlacIndex)
+    index._model, index._block = b"\xff\xf8\xca\xa8", 4096
+    bare = [index._model + chr(number).encode() for number in range(5695, 5699)]
+    headers = [header + bytes([crc8(header)]) for header in bare]
+    data = bytes(20).join(headers)
+    true = [(28 * n, (5695 + n) * 4096, (5696 + n) * 4096) for n in range(4)]
+    assert index._frames(data) == true
+    assert index._frames(data[:-2]) == true[:3]  # With zeros for the rest, it would pass for frame 5696.

@@ -38,8 +38,9 @@ def test_windows_of_single_frames_warn():
         list(sl.dataset([{"action": np.zeros(3), "frame_index": 0}]).windows(2))
 
 
-def test_windows_of_episodes_do_not_warn(recwarn):
-    assert len(list(sl.dataset([{"action": np.zeros(3), "timestamp": np.arange(3)}]).windows(2))) == 3
+@pytest.mark.parametrize("more", [{"frame_index": np.arange(3)}, {"timestamp": 1.7e9}, {"step": 5000}], ids=str)
+def test_windows_of_episodes_do_not_warn(recwarn, more):
+    assert len(list(sl.dataset([{"action": np.zeros(3), **more}]).windows(2))) == 3
     assert not [each for each in recwarn if each.category is ShardlineWarning]
 
 

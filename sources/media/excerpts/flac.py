@@ -83,6 +83,12 @@ class FlacIndex:
     def _frames(self, data: bytes) -> list[tuple[int, int, int]]:
         """Where each frame starts, and the start and the stop of its samples."""
         found = _lossless.flac_headers(data, self._model, self._block)
+        while found and len(data) - found[-1][0] < 16:
+            # The scan fills up a header that is cut off with zeros. A whole one reads the same with any filling.
+            at, start, stop = found[-1]
+            if flac_frame(data[at:].ljust(16, b"\xff"), 0, self._block) == range(start, stop):
+                break
+            found.pop()
         # Compressed samples may look like a header. A true one continues another, or is continued.
         starts, stops = {start for _, start, _ in found}, {stop for _, _, stop in found}
         return [frame for frame in found if frame[1] in stops or frame[2] in starts or len(found) == 1]
