@@ -24,7 +24,7 @@ setup(
         Extension(
             dotted(path.with_suffix("")),
             [str(path)],
-            depends=[str(header) for header in path.parent.glob("*.h")],
+            depends=["sources/extension.h", *map(str, path.parent.glob("*.h"))],
             extra_compile_args=["-O3", "-std=c11", "-ffp-contract=off", "-fno-trapping-math"],
         )
         for path in found("_*.c")

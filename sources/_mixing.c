@@ -1,6 +1,6 @@
 /* SplitMix64's finaliser over an array. It runs for every chunk, where NumPy's ten calls would cost 30 us. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "extension.h"
+
 #include <stdint.h>
 
 static PyObject *py_mix(PyObject *module, PyObject *args) {
@@ -19,6 +19,5 @@ static PyObject *py_mix(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {{"mix", py_mix, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_mixing", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__mixing(void) { return PyModuleDef_Init(&definition); }
+MODULE(_mixing, methods, LAST_SLOTS)

@@ -1,8 +1,7 @@
 /* Best fit. Planning an epoch runs it on every sample, which in Python would take 2 us each. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../sources/extension.h"
+
 #include <stdint.h>
-#include <string.h>
 
 typedef struct {
     int64_t room, number;
@@ -51,6 +50,5 @@ static PyObject *py_fit(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {{"fit", py_fit, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_fitting", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__fitting(void) { return PyModuleDef_Init(&definition); }
+MODULE(_fitting, methods, LAST_SLOTS)

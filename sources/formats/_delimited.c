@@ -1,7 +1,5 @@
 /* Makes dicts of regular CSV rows. _delimited.pyi has the contract. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <string.h>
+#include "../extension.h"
 
 typedef struct {
     const char *start;
@@ -111,7 +109,8 @@ static PyObject *py_rows(PyObject *module, PyObject *args) {
     Cell *cells = PyMem_New(Cell, (size_t)width);
     if (!cells) return PyErr_NoMemory();
     PyObject *samples = PyList_New(0), *edges = PyList_New(0);
-    if (!samples || !edges || append(edges, PyLong_FromLongLong(key))) goto done;
+    places = PyDict_Copy(places); /* No other thread can change the copy. */
+    if (!places || !samples || !edges || append(edges, PyLong_FromLongLong(key))) goto done;
     for (const char *at = data, *end = data + size; at < end;) {
         const char *start = at;
         int multiline = 0, found = cut(&at, end, separator, quoted, cells, width, &multiline);
@@ -126,6 +125,7 @@ static PyObject *py_rows(PyObject *module, PyObject *args) {
     }
     result = PyTuple_Pack(2, samples, edges);
 done:
+    Py_XDECREF(places);
     Py_XDECREF(samples);
     Py_XDECREF(edges);
     PyMem_Free(cells);
@@ -133,6 +133,5 @@ done:
 }
 
 static PyMethodDef methods[] = {{"rows", py_rows, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_delimited", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__delimited(void) { return PyModuleDef_Init(&definition); }
+MODULE(_delimited, methods, LAST_SLOTS)

@@ -1,7 +1,6 @@
 /* Reads many ranges of a file in one call. Unlike a memory map, it cannot crash if the file shrinks. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <errno.h>
+#include "../extension.h"
+
 #include <stdint.h>
 #include <unistd.h>
 
@@ -32,6 +31,5 @@ static PyObject *py_gather(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {{"gather", py_gather, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_gather", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__gather(void) { return PyModuleDef_Init(&definition); }
+MODULE(_gather, methods, LAST_SLOTS)

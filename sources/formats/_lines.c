@@ -1,8 +1,7 @@
 /* Finds where lines start. _lines.pyi has the contracts. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
+
 #include <stdint.h>
-#include <string.h>
 
 /* The code unit at `at`, if it is below 256, or else 0. `low` is the place of its low byte. */
 static inline int narrow(const char *at, int unit, int low) {
@@ -71,6 +70,5 @@ static PyMethodDef methods[] = {
     {"all_in_braces", py_all_in_braces, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_lines", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__lines(void) { return PyModuleDef_Init(&definition); }
+MODULE(_lines, methods, LAST_SLOTS)

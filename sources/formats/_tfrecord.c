@@ -1,8 +1,7 @@
 /* TFRecord's framing and checksums, and tf.train.Example. _tfrecord.pyi has the contracts. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
+
 #include <stdint.h>
-#include <string.h>
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Numbers are copied from the file as they are, which takes a little-endian processor."
@@ -404,9 +403,10 @@ static PyMethodDef methods[] = {
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_tfrecord", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__tfrecord(void) {
+static int prepare(PyObject *module) {
+    static int done; /* A second import must not write to tables that are in use. */
+    if (done++) return 0;
     /* Row n has the effect of a byte that n more follow. */
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
@@ -418,5 +418,7 @@ PyMODINIT_FUNC PyInit__tfrecord(void) {
 #ifdef TARGET
     if (HAS_INSTRUCTION) fill_past_lane(), crc32c = crc_by_instruction;
 #endif
-    return PyModuleDef_Init(&definition);
+    return 0;
 }
+
+MODULE(_tfrecord, methods, {Py_mod_exec, prepare}, LAST_SLOTS)

@@ -1,8 +1,7 @@
 /* Reads many small files while the interpreter's lock is released once, not four times for each. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <errno.h>
+#include "../extension.h"
+
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -79,6 +78,5 @@ static PyObject *read_files(PyObject *module, PyObject *wanted) {
 }
 
 static PyMethodDef methods[] = {{"read_files", read_files, METH_O, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_whole", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__whole(void) { return PyModuleDef_Init(&definition); }
+MODULE(_whole, methods, LAST_SLOTS)

@@ -1,10 +1,9 @@
 /* Decodes 16-bit samples or a FLAC stream (RFC 9639) in one call, without the GIL.
    It takes only streams that are sound in every way: for any other it says no, and
    libsndfile or FFmpeg then reads the file, or says what is wrong with it. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
+
 #include <stdint.h>
-#include <string.h>
 
 #define LARGEST_BLOCK 65536
 #define PEEKED 57 /* the bits that one load is sure to give */
@@ -249,9 +248,10 @@ static PyObject *py_pcm(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"flac", py_flac, METH_VARARGS, NULL}, {"flac_headers", py_flac_headers, METH_VARARGS, NULL},
     {"pcm", py_pcm, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_lossless", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__lossless(void) {
+static int prepare(PyObject *module) {
+    static int done; /* A second import must not write to tables that are in use. */
+    if (done++) return 0;
     for (int byte = 0; byte < 256; byte++) {
         uint16_t crc = byte << 8;
         for (int bit = 0; bit < 64; bit++) {
@@ -259,5 +259,7 @@ PyMODINIT_FUNC PyInit__lossless(void) {
             if (bit % 8 == 7) CRC[bit / 8][byte] = crc;
         }
     }
-    return PyModuleDef_Init(&definition);
+    return 0;
 }
+
+MODULE(_lossless, methods, {Py_mod_exec, prepare}, LAST_SLOTS)

@@ -3,8 +3,7 @@
  * A walk gives up the GIL at most twice, whatever the number of members: once to follow the headers in a
  * file, and once, when the bytes objects have been allocated, to fill the large ones. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../extension.h"
 
 #include "walk.h"
 
@@ -60,6 +59,11 @@ static void forget(Naming *naming) {
 static int split(Naming *naming, Text name, PyObject **key, PyObject **field) {
     if (naming->rule != Py_None) {
         PyObject *pair = PyObject_CallFunction(naming->rule, "N", decode(name));
+        if (pair && PyList_Check(pair)) { /* Another thread could take the names out of a list. */
+            PyObject *list = pair;
+            pair = PyList_AsTuple(list);
+            Py_DECREF(list);
+        }
         if (!pair) return -1;
         int found = pair == Py_None ? 0 : PyArg_Parse(pair, "(UU)", key, field) ? 1 : -1;
         if (found > 0) {
@@ -219,7 +223,7 @@ static PyObject *walk(PyObject *module, PyObject *args) {
 }
 
 static inline PyObject *item(PyObject *members, Py_ssize_t i, int part) {
-    return PyTuple_GET_ITEM(PyList_GET_ITEM(members, i), part);
+    return PyTuple_GET_ITEM(PyTuple_GET_ITEM(members, i), part);
 }
 
 static inline bool same(PyObject *a, PyObject *b) { return a == b || !PyUnicode_Compare(a, b); }
@@ -248,12 +252,11 @@ static PyObject *sample_of(PyObject *members, Py_ssize_t first, Py_ssize_t last,
     return sample;
 }
 
-static PyObject *group(PyObject *module, PyObject *args) {
-    PyObject *members, *url, *end, *shape = NULL, *result = NULL;
-    if (!PyArg_ParseTuple(args, "O!UO", &PyList_Type, &members, &url, &end)) return NULL;
-    Py_ssize_t count = PyList_GET_SIZE(members), first = 0;
+static PyObject *grouped(PyObject *members, PyObject *url, PyObject *end) {
+    PyObject *shape = NULL, *result = NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(members), first = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *member = PyList_GET_ITEM(members, i);
+        PyObject *member = PyTuple_GET_ITEM(members, i);
         if (!PyTuple_Check(member) || PyTuple_GET_SIZE(member) != MEMBER_LENGTH ||
             !PyUnicode_Check(item(members, i, KEY)) || !PyUnicode_Check(item(members, i, FIELD)))
             return PyErr_Format(PyExc_TypeError, "not a member: %R", member);
@@ -277,6 +280,15 @@ static PyObject *group(PyObject *module, PyObject *args) {
     Py_XDECREF(keys);
     Py_XDECREF(cursors);
     Py_XDECREF(shapes);
+    return result;
+}
+
+static PyObject *group(PyObject *module, PyObject *args) {
+    PyObject *list, *url, *end;
+    if (!PyArg_ParseTuple(args, "O!UO", &PyList_Type, &list, &url, &end)) return NULL;
+    PyObject *members = PyList_AsTuple(list); /* No other thread can change a tuple. */
+    PyObject *result = members ? grouped(members, url, end) : NULL;
+    Py_XDECREF(members);
     return result;
 }
 
@@ -335,20 +347,17 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_scan", .m_size = -1, .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__scan(void) {
+static int prepare(PyObject *module) {
     /* glibc hands the top of its heap back whenever more is free there than twice the largest block that it
      * has unmapped. Until it has seen one larger than a few runs, each run's pages would be faulted in anew. */
     void *volatile block = malloc(8 << 20);
     free(block);
 
-    if (!(key_name = PyUnicode_InternFromString("__key__"))) return NULL;
-    if (!(url_name = PyUnicode_InternFromString("__url__"))) return NULL;
-    PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, MORE) || PyModule_AddIntMacro(module, SHORT) ||
-                   PyModule_AddIntMacro(module, ZEROS) || PyModule_AddIntMacro(module, BAD) ||
-                   PyModule_AddIntMacro(module, OVERSIZE) || PyModule_AddIntMacro(module, SPECIAL)))
-        Py_CLEAR(module);
-    return module;
+    if (!key_name && !(key_name = PyUnicode_InternFromString("__key__"))) return -1;
+    if (!url_name && !(url_name = PyUnicode_InternFromString("__url__"))) return -1;
+    return -(PyModule_AddIntMacro(module, MORE) || PyModule_AddIntMacro(module, SHORT) ||
+             PyModule_AddIntMacro(module, ZEROS) || PyModule_AddIntMacro(module, BAD) ||
+             PyModule_AddIntMacro(module, OVERSIZE) || PyModule_AddIntMacro(module, SPECIAL));
 }
+
+MODULE(_scan, methods, {Py_mod_exec, prepare}, LAST_SLOTS)

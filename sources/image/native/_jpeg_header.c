@@ -1,6 +1,5 @@
 /* A JPEG's size and orientation, and whether it is whole, without decoding it. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../../extension.h"
 
 #include "jpeg_header.h"
 
@@ -25,7 +24,5 @@ static PyObject *py_read(PyObject *module, PyObject *argument) {
 }
 
 static PyMethodDef methods[] = {{"read", py_read, METH_O, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg_header",
-                                        .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__jpeg_header(void) { return PyModuleDef_Init(&definition); }
+MODULE(_jpeg_header, methods, LAST_SLOTS)

@@ -3,8 +3,7 @@
  *   draw.h      a program and a seed become actions      encoded.h   bytes become pixels: jpeg_cut.h, libjpeg.h
  *   actions.h   carries them out, with the kernels in resample.h, colour.h, filters.h, warp.h and floats.h
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../../extension.h"
 
 #include "encoded.h"
 
@@ -252,12 +251,16 @@ static PyObject *py_cut(PyObject *module, PyObject *args) {
 
 static PyObject *py_find_libjpeg(PyObject *module, PyObject *args) {
     const char *path;
-    return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(libjpeg.version || find_libjpeg(path)) : NULL;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    LOCK(module);
+    if (!libjpeg.version) find_libjpeg(path);
+    UNLOCK();
+    return PyBool_FromLong(libjpeg.version);
 }
 
 static int prepare(PyObject *module) {
-    prepare_warps();
-    prepare_noise();
+    static int done; /* A second import must not write to tables that are in use. */
+    if (!done++) prepare_warps(), prepare_noise();
 #define AS_WORD(name) #name " "
     return PyModule_AddStringConstant(module, "KINDS", EACH_KIND(AS_WORD));
 }
@@ -270,8 +273,5 @@ static PyMethodDef methods[] = {
     {"find_libjpeg", py_find_libjpeg, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, prepare}, {0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_transform", .m_methods = methods,
-                                        .m_slots = slots};
 
-PyMODINIT_FUNC PyInit__transform(void) { return PyModuleDef_Init(&definition); }
+MODULE(_transform, methods, {Py_mod_exec, prepare}, LAST_SLOTS)

@@ -40,7 +40,8 @@ struct Decompressor {
 enum { JPEG_RGB = 2, ROWS_AT_ONCE = 16 };
 
 static struct {
-    int version, size; /* 0 until the library is found */
+    _Atomic int version; /* 0 until the library is found. It is written last, and then nothing here changes. */
+    int size;
     JpegErrors *(*std_error)(JpegErrors *);
     void (*create)(Decompressor *, int version, size_t size), (*destroy)(Decompressor *);
     void (*from_memory)(Decompressor *, const uint8_t *, unsigned long);
@@ -71,7 +72,7 @@ static int objection(int version, int size) {
     return 0;
 }
 
-/* Looks among the libraries of a module that is loaded already. Call it before any decoding. */
+/* Looks among the libraries of a module that is loaded already. Only one thread may call it at a time. */
 static int find_libjpeg(const char *module) {
     void *handle = dlopen(module, RTLD_NOW | RTLD_NOLOAD);
 #define FIND(field, name) (*(void **)&libjpeg.field = dlsym(handle, name))
@@ -83,7 +84,7 @@ static int find_libjpeg(const char *module) {
         return 0;
     int version = objection(0, 0), size = objection(version, 0);
     if (version < 62 || version > 80 || size < 1 || size > (int)sizeof(Decompressor) || objection(version, size)) return 0;
-    libjpeg.version = version, libjpeg.size = size;
+    libjpeg.size = size, libjpeg.version = version;
     return 1;
 }
 
