@@ -56,7 +56,11 @@ def with_its_needs(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.trainers] if needs_more else [])
 
 
-@pytest.mark.parametrize("page", [with_its_needs(page) for page in PAGES if blocks(page)])
+# These two start from photos, and test_first_steps.py runs them.
+FROM_PHOTOS = {"README.md", "tutorial.md"}
+
+
+@pytest.mark.parametrize("page", [with_its_needs(p) for p in PAGES if blocks(p) and p.name not in FROM_PHOTOS])
 def test_the_code_on_a_page_runs(page):
     if "install()" in "".join(blocks(page)):  # It changes what `import webdataset` means, for good.
         subprocess.run([sys.executable, "-c", "\n".join(blocks(page))], check=True)
