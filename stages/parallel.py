@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardline.sources.cores import allowed_cores, quota
+from shardline.sources.errors import UsageError
 from shardline.stages.base.arguments import check_choice, check_count, check_function
 from shardline.stages.base.stage import PipelineStage
 from shardline.stages.launchers import likely_ranks_on_node, ranks_on_node
@@ -20,14 +21,16 @@ class Parallel(PipelineStage):
     """Run the per-sample stages before this one in an ordered pool. See `Pipeline.parallel`."""
 
     workers: int | None = None
-    mode: Literal["auto", "threads", "processes"] = "auto"
+    mode: Literal["auto", "threads", "processes", "ray"] = "auto"
     init: Callable[[], object] | Callable[[int], object] | None = None
     prefetch: int = 2
 
     def __post_init__(self) -> None:
         check_count("The number of workers", self.workers or 0, 0)
         check_count("prefetch", self.prefetch)
-        check_choice("mode", self.mode, ("auto", "threads", "processes"))
+        check_choice("mode", self.mode, ("auto", "threads", "processes", "ray"))
+        if self.mode == "ray" and self.workers is None:
+            raise UsageError('Say how many workers each rank is to have on the cluster: parallel(32, mode="ray").')
         check_function("init", self.init or print)
 
     def signature(self) -> None:

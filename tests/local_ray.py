@@ -13,12 +13,26 @@ from faulty_http import serve
 HEAD = """
 import sys, ray
 context = ray.init(
-    address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=2, num_gpus=0,
-    resources={"TPU": 0}, object_store_memory=80 << 20, _temp_dir=sys.argv[1], log_to_driver=False,
+    address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=int(sys.argv[2]), num_gpus=0,
+    resources={"TPU": 0}, object_store_memory=int(sys.argv[3]), _temp_dir=sys.argv[1], log_to_driver=False,
 )
 print(context.address_info["gcs_address"], flush=True)
 sys.stdin.read()
 ray.shutdown()
+"""
+
+# Only `ray start` adds a node in public.
+NODE = """
+import os, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+node = Node(RayParams(
+    gcs_address=os.environ["RAY_ADDRESS"], node_ip_address="127.0.0.1", num_cpus=int(sys.argv[2]), num_gpus=0,
+    resources={"TPU": 0}, object_store_memory=int(sys.argv[3]), temp_dir=sys.argv[1], include_log_monitor=False,
+    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, no_monitor=True,
+), head=False)
+print(node.node_id, flush=True)
+sys.stdin.read()
 """
 
 
@@ -47,20 +61,30 @@ def confined(base):
 
 
 @contextmanager
-def cluster(env):
+def cluster(env, cpus=2, store=80 << 20):
     """A new one: the environment that reaches it, and its head's process."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HEAD, env["HOME"]], env=env, text=True, **pipes) as head:
+    with _running(HEAD, env, cpus, store) as (address, head):
+        assert address.startswith("127.0.0.1:")
+        yield env | {"RAY_ADDRESS": address}, head
+
+
+def node(env, cpus=2, store=80 << 20):
+    """One more node for the cluster that `env` reaches: its id, and the process whose descendants it is made of."""
+    return _running(NODE, env, cpus, store)
+
+
+@contextmanager
+def _running(script, env, cpus, store):
+    command = [sys.executable, "-c", script, env["HOME"], str(cpus), str(store)]
+    with subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         try:
-            address = head.stdout.readline().strip()
-            assert address.startswith("127.0.0.1:")
-            yield env | {"RAY_ADDRESS": address}, psutil.Process(head.pid)
+            yield first.stdout.readline().strip(), psutil.Process(first.pid)
         finally:
-            family = psutil.Process(head.pid).children(recursive=True)
-            head.stdin.close()
+            family = psutil.Process(first.pid).children(recursive=True)
+            first.stdin.close()
             with suppress(subprocess.TimeoutExpired):
-                head.wait(30)
-            head.kill()
+                first.wait(30)
+            first.kill()
             for process in family:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

@@ -20,6 +20,7 @@ from shardline.engine.planning.assembly import Assembly
 from shardline.engine.planning.plan import Plan
 from shardline.engine.planning.planner import Listing, make_plan
 from shardline.engine.planning.shape import Shape, as_it_was
+from shardline.engine.running.places import is_addressable
 from shardline.engine.running.runtime import Runtime
 from shardline.engine.state import State
 from shardline.sources.errors import ShardlineWarning, StateError, UsageError
@@ -61,7 +62,7 @@ class Binder:
         return make_plan(
             stages,
             Layout(*layout),
-            {number: Listing(catalog.known, catalog.resumable) for number, catalog in catalogs.items()},
+            {number: Listing(each.known, each.resumable, is_addressable(each)) for number, each in catalogs.items()},
             cores=usable_cores() if any(isinstance(s, Parallel) and s.workers is None for s in runtime.stages) else 1,
             earlier=earlier,
             dry=dry,

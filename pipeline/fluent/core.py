@@ -297,7 +297,7 @@ class CoreMethods(Chain):
         self: Self,
         workers: int | None = None,
         *,
-        mode: Literal["auto", "threads", "processes"] = "auto",
+        mode: Literal["auto", "threads", "processes", "ray"] = "auto",
         init: Callable[[], object] | Callable[[int], object] | None = None,
         prefetch: int = 2,
     ) -> Self:
@@ -306,7 +306,8 @@ class CoreMethods(Chain):
         Args:
             workers: By default, the cores that this rank really has. 0 runs everything in the caller.
             mode: "auto" runs built-in stages on up to 16 threads, and all else in processes. On threads,
-                the global random generators cannot be seeded for you; `sl.rng()` still is.
+                the global random generators cannot be seeded for you; `sl.rng()` still is. "ray" runs them on
+                so many actors of a Ray cluster that is already running.
             init: Called once in each worker, with the worker's number if it takes an argument.
             prefetch: The least number of batches to work ahead.
         """

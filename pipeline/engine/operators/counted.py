@@ -32,9 +32,11 @@ from shardline.engine.ordering.order import (
     Wrapped,
 )
 from shardline.engine.ordering.spans import Spans, span, union, without
+from shardline.engine.planning.places import PLACES
 from shardline.engine.planning.plan import Node
 from shardline.engine.running.chunks import Chunk, Chunks, Position
-from shardline.sources.catalog import Run
+from shardline.engine.running.places import is_addressable, read_addresses
+from shardline.sources.catalog import Reading, Run
 from shardline.sources.errors import DataError, StateError, UsageError
 from shardline.sources.hashing import Numbers, spread
 from shardline.stages.base.items import HOLE, Items
@@ -305,9 +307,12 @@ class Positions(Operator):
                 addresses = [(parts.catalog, part, row) for row in rows.tolist()]
                 yield Chunk(Items(addresses, spread(seed, numbers), rows))
             return
-        readings = parts.ahead(
-            self._announced(requests), lambda request: parts.catalog.read(*request[:2]), lambda request: request[0]
-        )
+        read: Callable[[int, Numbers], Reading] = parts.catalog.read
+        if self.node.sends == PLACES and is_addressable(parts.catalog):  # One that has grown within the epoch is not.
+            read = partial(read_addresses, parts.catalog, self.node.number, self.node.promises.holes)
+        else:
+            requests = self._announced(requests)
+        readings = parts.ahead(requests, lambda request: read(*request[:2]), lambda request: request[0])
         with closing(readings):
             for (part, rows, numbers), runs in readings:
                 seeds, given = spread(seed, numbers), 0

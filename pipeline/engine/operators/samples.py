@@ -143,6 +143,8 @@ class Samples(Operator):
             if self._waits != program.waits:
                 program = program._replace(waits=self._waits, room=waiting_room if self._waits else room)
             added, most = 0, place.share * (items + _POOL_BYTES / max(self._item_bytes, 1))
+            if (allowed := executor.most_items(program)) is not None:
+                least, most = 1, place.share * allowed
             # Whole batches are large, and are work enough; single samples must cover a training step.
             tasks = executor.batches_ahead() if members else _TASKS_PER_WORKER * executor.size * place.share
             while not ended and (
@@ -172,8 +174,9 @@ class Samples(Operator):
                 break
             first, start = running.popleft(), time.perf_counter()
             outcome, under_way, first.task.outcome = executor.result(first.task), under_way - first.size, None
-            meter.blocked += (time.perf_counter() - start) * bool(executor.size)
-            fault = self._account(outcome) or first.error
+            waited = (time.perf_counter() - start) * bool(executor.size)
+            meter.blocked += waited - self._share_wait(outcome, waited)
+            fault = self._account(outcome) or self._account_fetches(outcome) or first.error
             if outcome.place and wish is not False and len(outcome.items) > _MANY_HELD:
                 reader.runtime.warn_once(
                     f"A generator of flat_map gave over {_MANY_HELD:,} items, which were all held at once. If its "
@@ -210,6 +213,24 @@ class Samples(Operator):
             # Small samples take less time to decode, so more must wait to keep the cores busy.
             wanted *= 2 if 4 * wanted * self._item_bytes <= _WAITING_BYTES * share else 1
             self._size = max(min(wanted, int(_WAITING_BYTES * share / self._item_bytes)), 1)
+
+    def _share_wait(self, outcome: Outcome, waited: float) -> float:
+        """Count a wait for a task against the sources that it fetched from, in proportion. Returns their part."""
+        if not (fetching := sum(fetch.seconds for fetch in outcome.fetches)):
+            return 0
+        scale = min(waited / (fetching + sum(report.seconds for report in outcome.reports)), 1)
+        for fetch in outcome.fetches:
+            self.reader.runtime.meters[fetch.number].blocked += fetch.seconds * scale
+        return fetching * scale
+
+    def _account_fetches(self, outcome: Outcome) -> BaseException | None:
+        """Like `_account`, for the samples that were sent as places."""
+        for number, leaves_holes, given, seconds, errors in outcome.fetches:
+            (meter := self.reader.runtime.meters[number]).add(0, seconds)
+            if errors and not leaves_holes:
+                return errors[0][1]
+            settle(errors, given, "replace", meter)
+        return None
 
     def _account(self, outcome: Outcome) -> BaseException | None:
         """Count the work and apply `on_error`. Returns what must be raised after the items."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from collections.abc import Iterator
 
@@ -48,8 +49,29 @@ def explain(plan: Plan, ranks: SplitByRank, total: int | None) -> str:
         remark += ", unless you add .end_together() or .with_epoch(n)" * bool(cited and promise == EQUAL_STEPS)
         lines.append(f"  {'no ' if cited else 'yes'}  {promise}{remark}")
     notes_and_warnings = [*(f"[{n}] {note}" for note, n in notes.items()), *map("Warning: {}".format, plan.warnings)]
+    notes_and_warnings += _on_threads(plan)
     lines += [""] * bool(notes_and_warnings)
     return "\n".join([*lines, *(textwrap.fill(text, _WIDTH, subsequent_indent="    ") for text in notes_and_warnings)])
+
+
+def _on_threads(plan: Plan) -> list[str]:
+    """What the user's functions lose on threads, or what they could gain there."""
+    modes = {
+        node.placement.parallel.mode
+        for node in plan.root.walk()
+        if node.placement.parallel and any(step.work.runs_user_code for step in (*node.member_steps, *node.steps))
+    }
+    if "threads" in modes:
+        return [
+            "On threads, your functions share their variables, and the global generators of random, NumPy and torch "
+            "are not seeded. Only draws from sl.rng() are reproducible."
+        ]
+    if "auto" in modes and not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return [
+            'This Python has no GIL. If your functions are thread-safe and draw only from sl.rng(), mode="threads" '
+            "gives the same batches, with no processes to start and no copies."
+        ]
+    return []
 
 
 def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]:
@@ -59,7 +81,7 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
             yield f"{indent}source {names[index]!r}{cycles}:", "", ""
         yield from _rows(upstream, plan, indent + "  " * bool(names))
     level = "each lane" if node.placement.in_lane else "the rank"
-    pool = "the caller" if node.pool == "caller" else f"{plan.workers} {node.pool}"
+    pool = "the caller" if node.pool == "caller" else f"{plan.workers} {node.pool.replace('ray', 'Ray actors')}"
     for index, step in enumerate((*node.member_steps, *node.steps)):
         role = f": {step.work.role}" if isinstance(step.work, Part) else ""
         how = ", on each group's members" * (index < len(node.member_steps)) + ", fused with the row above" * bool(
@@ -80,6 +102,9 @@ def _rows(node: Node, plan: Plan, indent: str) -> Iterator[tuple[str, str, str]]
         role = f": {_ROLES[node.kind]}" if isinstance(node.stage, Composite) and node.kind in _ROLES else ""
         where = "a read-ahead thread, or the caller" if isinstance(node.stage, Files) else "the caller"
         yield _shown(indent, node.stage) + role, level, where
+        if node.sends:
+            what, _, why = node.sends.partition(": ")
+            yield f"{indent}  (sends {what})", "", why
         for directive in node.stage.directives if isinstance(node.stage, Files) else ():
             if isinstance(directive, PlannedBy):
                 yield f"{indent}  (gives groups, planned in windows of {directive.window:,})", "", "on the table"

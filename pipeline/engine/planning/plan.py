@@ -21,7 +21,7 @@ from shardline.stages.planned import is_planned
 from shardline.stages.ranks import Layout
 from shardline.stages.samples import Select
 
-Pool = Literal["caller", "threads", "processes"]
+Pool = Literal["caller", "threads", "processes", "ray"]
 
 
 class Placement(NamedTuple):
@@ -95,6 +95,7 @@ class Node:
         edition: For a source: that of the data, if it is not simply the present one.
         keeps_turns: For lanes: whether one that has ended goes on giving holes.
         whole_rounds: For such lanes: whether they stop before the first round that would have a hole.
+        sends: For a source whose samples go to Ray: whether as places or as bytes, and why.
     """
 
     kind: str
@@ -111,6 +112,7 @@ class Node:
     edition: Any = None
     keeps_turns: bool = False
     whole_rounds: bool = False
+    sends: str = ""
 
     @cached_property
     def name(self) -> str:
@@ -152,7 +154,7 @@ class Node:
         if device is None or len(self.steps) != 1 or any(isinstance(step.work, Augmenting) for step in steps):
             return False
         gives_floats = any(decoder.float_images for step in steps for decoder in step.work.chosen_decoders().values())
-        return gives_floats and (self.pool == "processes" or not device.is_cpu)
+        return gives_floats and (self.pool in ("processes", "ray") or not device.is_cpu)
 
     def walk(self) -> Iterator[Node]:
         """Every node that leads to this one, and then itself."""

@@ -11,6 +11,7 @@ from shardline import stages
 from shardline.engine.ordering.dealing import ENDLESS
 from shardline.engine.planning.assembly import check_plan
 from shardline.engine.planning.elastic import Split, below_packing, split_for_replacing, split_of
+from shardline.engine.planning.places import with_places
 from shardline.engine.planning.plan import Node, Placement, Plan, Pool, Step, changes_count
 from shardline.engine.planning.promises import (
     LENGTH,
@@ -85,6 +86,7 @@ class Listing(NamedTuple):
 
     known: Known = "nothing"
     resumable: bool = True
+    addressable: bool = False
 
 
 def make_plan(
@@ -116,6 +118,8 @@ def make_plan(
     def planned(split: Split | None, moves: bool) -> Plan:
         planner = _Planner(layout, listings, cores, earlier, dry, is_present and not earlier, split, moves)
         root = planner.filled(planner.plan(pipeline, place))
+        if any(node.pool == "ray" for node in root.walk()) and is_present and not (earlier or dry):
+            root = with_places(root, {number for number, listing in listings.items() if listing.addressable})
         return Plan(root, everything, layout, planner.workers, check_plan(root, everything), dry, moves)
 
     plan = planned(None, False)
@@ -247,7 +251,7 @@ class _Planner:
     def _source(self, source: Any, number: int, place: Placement) -> Node:
         place = place._replace(on_error="raise") if self._earlier else place
         on_error = place.on_error if isinstance(source, Files) and not self._dry else "raise"
-        promises = of_source(source, *self._listings.get(number, Listing()), on_error, self._layout.nodes)
+        promises = of_source(source, *self._listings.get(number, Listing())[:2], on_error, self._layout.nodes)
         if place.teacher and place.on_error == "replace":
             raise UsageError('A teacher\'s store has a record for each sample, so on_error cannot be "replace". Skip.')
         edition = place.was[2][1] if place.was and place.was[2][0] == "data" else None

@@ -1,4 +1,4 @@
-"""Where a program runs: in the caller, on threads, or in worker processes. All three keep one protocol."""
+"""Where a program runs: in the caller, on threads, or in worker processes. All keep one protocol."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardline.engine.planning.plan import Node, Plan
+from shardline.engine.planning.plan import Plan, Pool
 from shardline.engine.running.flows import Elsewhere
 from shardline.engine.running.program import SLICE, Outcome, Program, Runner
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
@@ -22,7 +22,6 @@ from shardline.sources.storage.cancel import Cancelled
 from shardline.sources.threads import join
 from shardline.stages.base.buffers import BufferPool
 from shardline.stages.base.items import Items
-from shardline.stages.base.stage import PipelineStage
 from shardline.stages.parallel import Parallel
 from shardline.workers.launch import Workers
 from shardline.workers.wire import Portable, pack, private_copy
@@ -72,6 +71,10 @@ class Executor:
     def batches_ahead(self) -> int:
         """How many whole batches must be under way to keep every worker busy."""
         return 2 * self.size
+
+    def most_items(self, program: Program) -> float | None:
+        """How many of a program's items may be under way, if the executor has a budget of its own."""
+        return None
 
     def close(self) -> None:
         """Drop the tasks, and end the workers."""
@@ -175,23 +178,15 @@ class Threads(_Pool):
         return task
 
 
-class Processes(_Pool):
-    """Runs each task in a worker process, behind a thread of this one.
+class Remote(_Pool):
+    """A pool whose workers are other processes, each with a copy of the stages. So many `threads` talk to them."""
 
-    The workers need seconds to start. Meanwhile the caller does each task that it would wait for, on its own copy of
-    the stages, unless the user has asked for processes or has an `init` for them.
-    """
-
-    def __init__(self, parallel: Parallel, plan: Plan) -> None:
-        super().__init__(plan.workers, lambda number: None)
-        needed = plan.numbers_in("processes")
+    def __init__(self, threads: int, parallel: Parallel, plan: Plan, pool: Pool) -> None:
+        super().__init__(threads, lambda number: None)
+        needed = plan.numbers_in(pool)
         stages = [stage if number in needed else None for number, stage in enumerate(plan.stages)]
-        self._set_up, self._digest = partial(_set_up, stages, parallel, hang_seconds(plan.stages)), b""
-        self._may_stand_in = parallel.mode == "auto" and parallel.init is None
-        self._stand_in: tuple[Runner, Watchdog] | None = None
-        self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
-        self._turns = [threading.Lock() for _ in range(self.size)]
-        self.pass_number = 0
+        self._set_up, self._digest = partial(_Serving, stages, parallel, hang_seconds(plan.stages)), b""
+        self.size, self.pass_number = plan.workers, 0
 
     def _pickled(self) -> tuple[list[Any], bytes]:
         try:
@@ -204,6 +199,36 @@ class Processes(_Pool):
         for piece in pieces:
             digest.update(piece.raw() if hasattr(piece, "raw") else piece)
         return pieces, digest.digest()
+
+    def outdated(self) -> bool:
+        """Whether the user's functions, or the values that they use, differ from the workers' copy."""
+        return self.failure is not None or self._pickled()[1] != self._digest
+
+    def _received(self, outcome: Outcome, number: int) -> Outcome:
+        """An outcome that has come from the worker with this number, made fit for this process."""
+        lending.add_traffic(outcome.traffic)
+        outcome.rests[:] = [
+            rest._replace(flow=rest.flow._replace(worker=number)) if isinstance(rest.flow, Elsewhere) else rest
+            for rest in outcome.rests
+        ]
+        for report in outcome.reports:
+            report.faults[:] = [fault._replace(error=fault.error.rebuilt()) for fault in report.faults]  # type: ignore[attr-defined]
+        return outcome
+
+
+class Processes(Remote):
+    """Runs each task in a worker process, behind a thread of this one.
+
+    The workers need seconds to start. Meanwhile the caller does each task that it would wait for, on its own copy of
+    the stages, unless the user has asked for processes or has an `init` for them.
+    """
+
+    def __init__(self, parallel: Parallel, plan: Plan) -> None:
+        super().__init__(plan.workers, parallel, plan, "processes")
+        self._may_stand_in = parallel.mode == "auto" and parallel.init is None
+        self._stand_in: tuple[Runner, Watchdog] | None = None
+        self._workers = Workers("parallel()", "To find the cause, run without parallel().", self._fail)
+        self._turns = [threading.Lock() for _ in range(self.size)]
 
     def start(self) -> None:
         pieces, self._digest = self._pickled()
@@ -228,10 +253,6 @@ class Processes(_Pool):
                 task.outcome = stand_in[0].run(*request)
         return super().result(task)
 
-    def outdated(self) -> bool:
-        """Whether the user's functions, or the values that they use, differ from the workers' copy."""
-        return self.failure is not None or self._pickled()[1] != self._digest
-
     def submit(self, program: Program, items: Items) -> Task:
         task = Task()
         task.unclaimed.append((program._replace(pass_number=self.pass_number), items))
@@ -249,14 +270,7 @@ class Processes(_Pool):
                 outcome: Outcome = self._workers.call(number, request)
         except UsageError as error:
             raise UsageError(f'{error} Try mode="threads".') from error.__cause__
-        lending.add_traffic(outcome.traffic)
-        outcome.rests[:] = [
-            rest._replace(flow=rest.flow._replace(worker=number)) if isinstance(rest.flow, Elsewhere) else rest
-            for rest in outcome.rests
-        ]
-        for report in outcome.reports:
-            report.faults[:] = [fault._replace(error=fault.error.rebuilt()) for fault in report.faults]  # type: ignore[attr-defined]
-        self._deliver(task, outcome)
+        self._deliver(task, self._received(outcome, number))
 
     def close(self) -> None:
         self._fail(WorkerError("The pipeline was closed while it was being read."))
@@ -278,58 +292,24 @@ def _is_like_a_worker() -> bool:
     )
 
 
-def _set_up(
-    stages: Sequence[Any], parallel: Parallel, seconds: float, number: int, _: object
-) -> Callable[[Any], Outcome]:
-    """In a worker process: gives the function that runs its tasks."""
-    Watchdog(stages, seconds).start()
-    parallel.initialise(number)
-    runner, pass_number = Runner(stages, BufferPool(), seeds_globals=True), -1
+class _Serving:
+    """In a worker process: runs its tasks."""
 
-    def run(request: tuple[Program, Items]) -> Outcome:
-        nonlocal pass_number
-        if request[0].pass_number > pass_number:
-            pass_number = request[0].pass_number
-            lending.begin_pass(runner)
-        outcome = runner.run(*request)
+    def __init__(self, stages: Sequence[Any], parallel: Parallel, seconds: float, number: int, _: object) -> None:
+        Watchdog(stages, seconds).start()
+        parallel.initialise(number)
+        self._runner, self._pass_number = Runner(stages, BufferPool(), seeds_globals=True), -1
+
+    def begin(self, program: Program) -> None:
+        """Begin the program's pass, if that is a new one."""
+        if program.pass_number > self._pass_number:
+            self._pass_number = program.pass_number
+            lending.begin_pass(self._runner)
+
+    def __call__(self, request: tuple[Program, Items]) -> Outcome:
+        self.begin(request[0])
+        outcome = self._runner.run(*request)
         outcome.traffic = lending.take_traffic()
         for report in outcome.reports:
             report.faults[:] = [fault._replace(error=Portable.of(fault.error)) for fault in report.faults]  # type: ignore[arg-type]
         return outcome
-
-    return run
-
-
-class Executors:
-    """A pipeline's executors, each started when it is first needed."""
-
-    def __init__(self, stages: Sequence[PipelineStage]) -> None:
-        self._stages, self._buffers, self._pools = stages, BufferPool(), dict[str, _Pool]()
-
-    def get(self, node: Node, plan: Plan) -> Executor:
-        """The executor of a node."""
-        if (parallel := node.placement.parallel) is None:
-            return Executor(Runner(self._stages, self._buffers, seeds_globals=True))
-        if node.pool not in self._pools:
-            runner = Runner(self._stages, self._buffers, seeds_globals=False, cores=plan.workers)
-            pool = Threads(plan.workers, parallel, runner) if node.pool == "threads" else Processes(parallel, plan)
-            try:
-                pool.start()
-                self._pools[node.pool] = pool
-            except BaseException:
-                pool.close()
-                raise
-        return self._pools[node.pool]
-
-    def refresh(self) -> None:
-        """Before a pass: drop workers whose copy of the user's functions is out of date."""
-        if isinstance(pool := self._pools.get("processes"), Processes):
-            pool.pass_number += 1
-            if pool.outdated():
-                self._pools.pop("processes").close()
-
-    def close(self) -> None:
-        """End every thread and process."""
-        while self._pools:
-            self._pools.popitem()[1].close()
-        self._buffers.clear()

@@ -16,7 +16,7 @@ from shardline.engine.running.applying import apply_apart, apply_around, without
 from shardline.engine.running.faults import Fault
 from shardline.engine.running.flows import SHORT_ITEMS, Elsewhere, Flow, Piece, Place, begun
 from shardline.engine.running.watchdog import Busy
-from shardline.sources.errors import is_fatal
+from shardline.sources.errors import DataError, is_fatal
 from shardline.sources.hashing import Numbers, Seeds, spread
 from shardline.sources.limits import Limits
 from shardline.sources.storage.lending import Lenders
@@ -95,6 +95,16 @@ class Report(NamedTuple):
     waited: bool = False
 
 
+class Fetch(NamedTuple):
+    """How it went to fetch so many samples from their places in the source with this `number`."""
+
+    number: int
+    leaves_holes: bool
+    given: int
+    seconds: float
+    errors: list[tuple[int, DataError]]
+
+
 class Rest(NamedTuple):
     """Items that have yet to go through the calls from number `call` on, and the input that each came from."""
 
@@ -121,6 +131,7 @@ class Outcome:
     reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
     traffic: dict[str, Counter[str]] = field(default_factory=dict)
+    fetches: list[Fetch] = field(default_factory=list)
 
 
 class Runner:

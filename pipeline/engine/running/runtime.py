@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from shardline.engine.ordering.editions import Edition, Grown
 from shardline.engine.running.counters import METERED, STORED, Meter
-from shardline.engine.running.executors import Executors
+from shardline.engine.running.pools import Executors
 from shardline.engine.running.prefetch import Prefetcher
 from shardline.engine.running.watchdog import Watchdog, hang_seconds
 from shardline.sources.catalog import Catalog, Known
