@@ -4,21 +4,27 @@ with nginx(folder) as url:
     read(f"{url}/shard.tar")
 with seaweedfs() as s3:
     read(f"{s3.url}/shard.tar", storage_options=s3.options)
+
+`gcs()` and `azurite()` are used like `seaweedfs()`.
 """
 
 from __future__ import annotations
 
+import base64
 import getpass
+import json
 import os
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,6 +123,13 @@ class S3:
             "client_kwargs": region,
         }
 
+    def put(self, name: str, data: bytes, encoding: str | None = None) -> str:
+        """Store an object without shardline, and return its URL."""
+        with closing(self.client()) as client:
+            encoded = {"ContentEncoding": encoding} if encoding else {}
+            client.put_object(Bucket=self.bucket, Key=name, Body=data, **encoded)
+        return f"{self.url}/{name}"
+
     def client(self) -> Any:
         """A botocore client."""
         import botocore.config
@@ -166,3 +179,104 @@ def seaweedfs() -> Iterator[S3]:
         finally:
             for port, number in zip(ports, numbers):  # it puts these outside its folder
                 Path(f"/tmp/seaweedfs-{port.split('.')[0]}-grpc-{number}.sock").unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class GCS:
+    endpoint: str
+    bucket: str = "data"
+
+    @property
+    def url(self) -> str:
+        return f"gs://{self.bucket}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """`storage_options`, which are also the arguments of `gcsfs.GCSFileSystem`."""
+        return {"endpoint_url": self.endpoint, "token": "anon", "project": "test"}
+
+    def _send(self, method: str, address: str, data: bytes, kind: str = "application/json") -> Any:
+        request = urllib.request.Request(address, data, {"Content-Type": kind}, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
+            return answer.headers
+
+    def put(self, name: str, data: bytes, encoding: str | None = None) -> str:
+        """Store an object without shardline, and return its URL."""
+        described = json.dumps({"name": name} | ({"contentEncoding": encoding} if encoding else {})).encode()
+        address = f"{self.endpoint}/upload/storage/v1/b/{self.bucket}/o?uploadType=resumable"
+        self._send("PUT", self._send("POST", address, described)["Location"], data, "application/octet-stream")
+        return f"{self.url}/{name}"
+
+
+@contextmanager
+def gcs() -> Iterator[GCS]:
+    """Run gcp-storage-emulator, with one empty bucket.
+
+    Meanwhile gcsfs asks for no bucket's layout, which it would do over gRPC and not of this server.
+    """
+    if not (folder := ROOT / ".tools/gcs-emulator").is_dir():
+        raise FileNotFoundError(f"The emulator of GCS is not in {folder}. `make test-s3` installs it.")
+    (port,) = free_ports(1)
+    server = GCS(f"http://127.0.0.1:{port}")
+    plain = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "NO_GCE_CHECK": "true"}
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, plain):
+        command = [sys.executable, str(ROOT / "tests/gcs_emulator.py"), str(port), server.bucket]
+        env = {"HOME": home, "PYTHONPATH": str(folder)}
+        with _running(command, home, env, lambda: socket.create_connection(("127.0.0.1", port)).close()):
+            yield server
+
+
+@dataclass(frozen=True)
+class Azure:
+    endpoint: str
+    key: str
+    account: str = "tester"
+    bucket: str = "data"
+
+    @property
+    def url(self) -> str:
+        return f"az://{self.bucket}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """`storage_options`, which are also the arguments of `adlfs.AzureBlobFileSystem`."""
+        address = f"DefaultEndpointsProtocol=http;BlobEndpoint={self.endpoint}/{self.account}"
+        return {"connection_string": f"{address};AccountName={self.account};AccountKey={self.key}"}
+
+    def client(self) -> Any:
+        """The container's blocking client."""
+        from azure.storage.blob import ContainerClient
+
+        text = self.options["connection_string"]
+        return ContainerClient.from_connection_string(text, self.bucket, retry_total=0, use_env_settings=False)
+
+    def put(self, name: str, data: bytes, encoding: str | None = None) -> str:
+        """Store a blob without shardline, and return its URL."""
+        from azure.storage.blob import ContentSettings
+
+        with self.client() as client:
+            client.upload_blob(name, data, overwrite=True, content_settings=ContentSettings(content_encoding=encoding))
+        return f"{self.url}/{name}"
+
+
+@contextmanager
+def azurite() -> Iterator[Azure]:
+    """Run Azurite's blob service, with one empty container."""
+    if not (script := ROOT / ".tools/azurite/node_modules/azurite/dist/src/blob/main.js").exists():
+        raise FileNotFoundError(f"Azurite is not at {script}. `make test-s3` installs it.")
+    (port,) = free_ports(1)
+    server = Azure(f"http://127.0.0.1:{port}", base64.b64encode(secrets.token_bytes(32)).decode())
+    node = shutil.which("node", path=ROOT / ".tools/node/bin") or _program("node", ROOT / ".tools/node/bin")
+    with tempfile.TemporaryDirectory() as home:
+        command = [
+            *(node, str(script), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--location", home),
+            *("--disableTelemetry", "--skipApiVersionCheck", "--silent"),
+        ]
+
+        def ready() -> None:
+            with server.client() as client:
+                if not client.exists():
+                    client.create_container()
+
+        with _running(command, home, {"HOME": home, "AZURITE_ACCOUNTS": f"{server.account}:{server.key}"}, ready):
+            yield server

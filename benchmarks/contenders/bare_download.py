@@ -27,14 +27,14 @@ def _over_http() -> Callable[[str, int, int], int]:
     return fetch
 
 
-def _over_s3(job: Job) -> Callable[[str, int, int], int]:
-    client = fsspec.filesystem("s3", **job.options["storage_options"])
+def _from_cloud(job: Job) -> Callable[[str, int, int], int]:
+    client = fsspec.filesystem(urlsplit(job.base).scheme, **job.options["storage_options"])
     return lambda url, start, stop: len(client.cat_file(url, start=start, end=stop))
 
 
 def raw(job: Job) -> Passes:
     """Yields the bytes that each request gave."""
-    fetch = _over_s3(job) if job.base.startswith("s3:") else _over_http()
+    fetch = _over_http() if job.base.startswith("http") else _from_cloud(job)
     sizes = {url: path.stat().st_size for url, path in zip(job.urls, job.dataset.paths)}
     ranges = [(url, at, min(at + RANGE, size)) for url, size in sizes.items() for at in range(0, size, RANGE)]
 

@@ -72,11 +72,15 @@ def nginx(folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def s3(files: Sequence[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The URL of a bucket that holds the files, and its `storage_options`."""
+def cloud(name: str, files: Sequence[Path]) -> Iterator[Any]:
+    """The tests' "seaweedfs", "gcs" or "azurite", whose bucket holds the files."""
     with ExitStack() as stack:
-        server = _start(stack, _of_the_tests("servers").seaweedfs())
-        client = server.client()
+        server = _start(stack, getattr(_of_the_tests("servers"), name)())
         for file in files:
-            client.put_object(Bucket=server.bucket, Key=file.name, Body=file.read_bytes())
-        yield server.url, server.options
+            server.put(file.name, file.read_bytes())
+        yield server
+
+
+def relayed(server: Any) -> Any:
+    """A context manager for a proxy to a `cloud`, which lists the `requests` made with its `options`."""
+    return _of_the_tests("relay").relayed(server)

@@ -1,4 +1,4 @@
-"""Raw 110 kB samples in one process: from a slow server, from nginx, and from S3."""
+"""Raw 110 kB samples in one process: from a slow server and from nginx."""
 
 from __future__ import annotations
 
@@ -55,27 +55,13 @@ def _nginx(bench: Bench, table: Table, data: Dataset) -> Table:
     return table
 
 
-def _s3(bench: Bench, table: Table, data: Dataset) -> Table:
-    names = ["shardline", "download"]
-    with servers.s3(data.paths) as (url, storage_options):
-        changes = _connections(8, *names, storage_options=storage_options)
-        notes = {"shardline": "8 connections", "download": "limit: 8 MB ranges by s3fs on 8 connections"}
-        race = Race(table.name, table.title, Job("raw", data, url), names, cold=True, changes=changes, notes=notes)
-        table = race.run(bench)
-    require_ratio(table, "shardline", "download", 0.8)
-    return table
-
-
 def run(bench: Bench) -> Iterator[Table]:
     many, single = _datasets(bench)
     yield _slow(bench, "slow-server", f"Raw samples, {SLOW}", many)
     yield _slow(bench, "slow-server-one-shard", f"Raw samples of one shard with no index, {SLOW}", single)
-    for measure, table, data in (
-        (_nginx, Table("nginx", "Raw samples from nginx on loopback", "samples/s"), many),
-        (_s3, Table("s3", "Raw samples from SeaweedFS as S3 on loopback", "samples/s"), many),
-    ):
-        try:
-            yield measure(bench, table, data)
-        except NotRun as reason:
-            table.skip("shardline", str(reason))
-            yield table
+    table = Table("nginx", "Raw samples from nginx on loopback", "samples/s")
+    try:
+        yield _nginx(bench, table, many)
+    except NotRun as reason:
+        table.skip("shardline", str(reason))
+        yield table

@@ -103,6 +103,14 @@ class Session:
             from shardline.sources.storage.backends.s3 import S3
 
             return S3(options, self.transport, self._clients)
+        if kind in ("gs", "gcs"):
+            from shardline.sources.storage.backends.gcs import GCS
+
+            return GCS(options, self.transport, self._clients)
+        if kind in ("az", "abfs", "abfss"):
+            from shardline.sources.storage.backends.azure import Azure
+
+            return Azure(options, self.transport, self._clients)
         from shardline.sources.storage.backends.filesystem import Filesystem
 
         return Filesystem(options, self._clients)

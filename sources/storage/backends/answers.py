@@ -122,10 +122,10 @@ class Answer(Body):
 class Gunzipped(Body):
     """An answer with `Content-Encoding: gzip`, as the bytes that it stands for."""
 
-    ranged, replicated = False, True
+    ranged = False
 
-    def __init__(self, answer: Answer) -> None:
-        self.stat, self._answer = Stat(None, answer.version), answer
+    def __init__(self, answer: Body, version: str | None) -> None:
+        self.stat, self.replicated, self._answer = Stat(None, version), answer.replicated, answer
         self._file = gzip.GzipFile(fileobj=cast(io.BytesIO, self), mode="rb")
         self._received = False
 

@@ -24,7 +24,7 @@ _LONGEST_READ = 8 << 20
 _VERSIONS = ("generation", "etag", "ETag", "md5Hash", "sha", "CRC", "mtime", "LastModified", "last_modified")
 _WEAKER_VERSIONS = ("updated", "modificationTime", "modify", "Last-Modified", "created")
 _LASTING = {errno.EISDIR, errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.ENAMETOOLONG}
-_NETWORK = ("Connect", "Timeout", "Payload", "Disconnect", "Incomplete", "Stream", "HTTPClient")
+_NETWORK = ("Connect", "Timeout", "Payload", "Disconnect", "Incomplete", "Stream", "HTTPClient", "ServiceRe")
 
 
 def _status(error: BaseException) -> int | None:
@@ -39,6 +39,8 @@ def _status(error: BaseException) -> int | None:
         }
         status = special.get(code) or response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         return 500 if status == 200 else status  # S3 can report an error in the body of a 200
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs, inside a chain
+        return 403
     for holder, name in (
         (error, "status"),
         (error, "status_code"),
@@ -66,6 +68,9 @@ def _failure(error: Exception, url: str) -> Failure:
         if isinstance(response, dict):
             reason = str(response.get("Error", {}).get("Code", ""))  # the message may quote a key or a token
             wait = response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after", "")
+        elif "AzureError" in names:  # its message may quote a signature
+            headers = getattr(response, "headers", {})
+            reason, wait = headers.get("x-ms-error-code", ""), headers.get("Retry-After", "")
         reason = f"HTTP {status} {reason.removeprefix(str(status))}".strip()
         return Failure(reason, status=status, wait=float(wait) if wait.isdecimal() else 0.0)
     if any(word in names for word in ("Connector", "EndpointConnection", "ConnectionRefused", "gaierror")):
@@ -76,7 +81,7 @@ def _failure(error: Exception, url: str) -> Failure:
         isinstance(root, FileNotFoundError | NotADirectoryError | KeyError)
     ):
         return Failure("not found", status=404)
-    if isinstance(root, PermissionError) or "NoCredentials" in names:
+    if isinstance(root, PermissionError) or "NoCredentials" in names or "ClientAuthentication" in names:
         return Failure(reason, status=403)
     lasting = isinstance(root, IsADirectoryError | FileExistsError) or getattr(root, "errno", 0) in _LASTING
     return Failure(reason, transient=isinstance(root, OSError | EOFError) and not lasting)

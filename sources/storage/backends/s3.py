@@ -2,47 +2,34 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from fsspec.asyn import get_loop
 from fsspec.utils import tokenize
 
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
+from shardline.sources.storage.backends import loop
 from shardline.sources.storage.backends.base import Backend, Body, BytesBody, Entry, Failure, Stat, replaced
 from shardline.sources.storage.backends.clients import Clients
-from shardline.sources.storage.backends.filesystem import translated
 from shardline.sources.storage.backends.s3_credentials import Credentials, NoCredentials
-from shardline.sources.storage.cancel import Interruptible
 from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.settings import Transport
 from shardline.sources.storage.urls import redact
 
-T = TypeVar("T")
+_PIECE = 256 << 10  # what asyncio receives at a time; aiohttp would join several to give more
 _PART = 16 << 20
 _MOST_PARTS = 10_000
 _MARK = "shardline-write"
 
 
-def _wait(url: str, work: Coroutine[Any, Any, T]) -> T:
-    future = asyncio.run_coroutine_threadsafe(work, get_loop())
-    try:
-        with translated(url), Interruptible(future.cancel):
-            return future.result()
-    finally:
-        future.cancel()
-
-
 def _close(filesystem: Any) -> None:
     if creator := getattr(filesystem, "_s3creator", None):
-        with suppress(Exception):
-            asyncio.run_coroutine_threadsafe(creator.__aexit__(None, None, None), get_loop()).result(2)
+        loop.finish(creator.__aexit__(None, None, None))
 
 
 @cache
@@ -55,36 +42,22 @@ def _version(answer: Mapping[str, Any]) -> str | None:
     return str(answer.get("ETag", "")).strip('"') or None
 
 
-class _Object(Body):
-    def __init__(self, url: str, answer: Mapping[str, Any]) -> None:
-        self._url, self._stream, self.length = url, answer["Body"], answer["ContentLength"]
-        self.ranged = "ContentRange" in answer
-        size = int(answer["ContentRange"].rpartition("/")[2]) if self.ranged else self.length
-        self.stat, self._left = Stat(size, _version(answer)), int(answer["ContentLength"])
-        self._error: Exception | None = None
+def _download(url: str, answer: Mapping[str, Any]) -> Body:
+    length, ranged = answer["ContentLength"], "ContentRange" in answer
+    size = int(answer["ContentRange"].rpartition("/")[2]) if ranged else length
+    body = loop.Download(url, Stat(size, _version(answer)), length, _Pieces(answer["Body"]), answer["Body"].close)
+    body.ranged = ranged
+    return body
 
-    def readinto(self, buffer: memoryview) -> int:
-        return _wait(self._url, self._fill(buffer[: self._left])) if self._left else 0
 
-    async def _fill(self, buffer: memoryview) -> int:
-        filled = 0
-        try:
-            while not self._error and filled < len(buffer):
-                data = await self._stream.read(len(buffer) - filled)
-                if not data:
-                    break
-                buffer[filled : filled + len(data)] = data
-                filled += len(data)
-        except Exception as error:  # raised by the next read, so that what arrived is kept
-            self._error = error
-        if self._error and not filled:
-            raise self._error
-        self._left -= filled
-        return filled
+class _Pieces:
+    """aiobotocore's body, which may verify a checksum, with the method of an aiohttp stream."""
 
-    def close(self) -> None:
-        if self._left:
-            get_loop().call_soon_threadsafe(self._stream.close)
+    def __init__(self, body: Any) -> None:
+        self._body = body
+
+    async def readchunk(self) -> tuple[bytes, bool]:
+        return await self._body.read(_PIECE), False
 
 
 class S3(Backend):
@@ -123,7 +96,7 @@ class S3(Backend):
         if method != "abort_multipart_upload":
             arguments |= filesystem.req_kw
         try:
-            return _wait(url, self._signed(partial(filesystem._call_s3, method, Bucket=bucket, **arguments)))
+            return loop.wait(url, self._signed(partial(filesystem._call_s3, method, Bucket=bucket, **arguments)))
         except NoCredentials:
             self._clients.retire(self._key)  # a client that found none never looks again
             raise
@@ -151,7 +124,7 @@ class S3(Backend):
         pinned: dict[str, Any] = {"IfMatch": f'"{version}"'} if version else {}
         span = f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
-            return _Object(url, self._call(url, "get_object", Range=span, **pinned))
+            return _download(url, self._call(url, "get_object", Range=span, **pinned))
         except Failure as failure:
             if failure.status == 412:
                 raise replaced(url) from None

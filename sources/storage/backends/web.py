@@ -140,7 +140,7 @@ class Web(Backend):
         if answer.status != 200:
             raise self._failure(answer, url)
         if answer.encoding in ("gzip", "x-gzip"):
-            return Gunzipped(answer)
+            return Gunzipped(answer, answer.version)
         if answer.encoding:
             answer.close()
             raise Failure(f"the server insists on Content-Encoding: {answer.encoding}. Serve it plain or as gzip")

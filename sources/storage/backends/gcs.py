@@ -1,0 +1,166 @@
+"""Google Cloud Storage's JSON API, with gcsfs's session and credentials, but without its retries and listing cache."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from types import MappingProxyType
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+from shardline.sources.errors import UsageError
+from shardline.sources.extras import require
+from shardline.sources.storage.backends import loop
+from shardline.sources.storage.backends.base import Entry, Failure
+from shardline.sources.storage.backends.cloud import MARK, PART, Cloud, Described, is_gzipped, refusal
+from shardline.sources.storage.urls import redact
+
+_UNFINISHED = 308
+
+
+class GCS(Cloud):
+    _headers: Mapping[str, str] = MappingProxyType({})  # from `refresh`
+
+    def _make(self, url: str) -> Any:
+        return require("gcsfs.core", "gcs").GCSFileSystem(**{**self._options, "skip_instance_cache": True})
+
+    def _close(self, filesystem: Any) -> None:
+        if filesystem._session is not None:
+            loop.finish(filesystem._session.close())
+
+    def _locate(self, url: str, api: str = "") -> tuple[str, str, str | None]:
+        """The address of the bucket's objects, the object's name, and the generation if the URL has one."""
+        filesystem = self._filesystem(url)
+        bucket, key, generation = filesystem.split_path(url.partition("://")[2])
+        if "@" in bucket or not bucket:
+            raise UsageError(f"{redact(url)} should read gs://BUCKET/NAME, with credentials in storage_options.")
+        return f"{filesystem._location}{api}/storage/v1/b/{quote(bucket)}/o", key, generation
+
+    def _object(self, url: str, api: str = "") -> tuple[str, dict[str, Any]]:
+        objects, key, generation = self._locate(url, api)
+        if not key:
+            raise Failure("it is a bucket, not an object", status=404)
+        return f"{objects}/{quote(key, safe='')}", {"generation": generation}
+
+    def _send(
+        self,
+        url: str,
+        method: str,
+        address: str,
+        query: dict[str, Any],
+        headers: Mapping[str, str] | None = None,
+        data: bytes | None = None,
+        *,
+        stream: bool = False,
+    ) -> tuple[Any, bytes]:
+        """One request. With `stream`, the body of a success is left unread and undecoded."""
+        filesystem = self._filesystem(url)
+        with self._discreet(url):  # this may block to fetch a token, so it stays off the event loop
+            ours = filesystem._get_headers(dict(headers or {}))
+        signed = {name.lower(): value for name, value in (*ours.items(), *self._headers.items())}
+        # The clock for an answer runs only once the request is sent, so a stalled upload needs a limit of its own.
+        timeout = require("aiohttp", "gcs").ClientTimeout(
+            total=20 * self._timeout if data else None, sock_connect=self._timeout, sock_read=self._timeout
+        )
+
+        async def request() -> tuple[Any, bytes]:
+            session = await filesystem._set_session()
+            response = await session.request(
+                method,
+                address,
+                params=filesystem._get_params(query),
+                headers=signed,
+                data=data,
+                timeout=timeout,
+                allow_redirects=method == "GET",
+                auto_decompress=not stream,
+            )
+            return response, b"" if stream and response.status in (200, 206) else await response.read()
+
+        return self._wait(url, request())
+
+    def _ask(self, url: str, method: str, address: str, query: dict[str, Any]) -> Any:
+        response, text = self._send(url, method, address, query)
+        if response.status >= 300:
+            raise refusal(response)
+        try:
+            return json.loads(text) if method == "GET" else None
+        except ValueError:
+            raise Failure("the answer is not JSON", transient=True) from None
+
+    def _describe(self, url: str) -> Described:
+        item = self._ask(url, "GET", *self._object(url))
+        mark = (item.get("metadata") or {}).get(MARK)
+        return Described(int(item["size"]), item.get("generation"), item.get("contentEncoding"), mark)
+
+    def _download(self, url: str, span: str | None, version: str | None) -> tuple[Any, str | None]:
+        address, query = self._object(url, "/download")
+        query |= {"alt": "media", "ifGenerationMatch": version}
+        # Unless gzip is accepted, GCS decodes such an object itself, and nothing would show a cut in the answer.
+        headers = {"Accept-Encoding": "gzip"} | ({"Range": span} if span else {})
+        response, _ = self._send(url, "GET", address, query, headers, stream=True)
+        return response, response.headers.get("X-Goog-Generation")
+
+    def entries(self, url: str) -> list[Entry]:
+        objects, key, _ = self._locate(url)
+        prefix = key.rstrip("/") and key.rstrip("/") + "/"
+        query, entries = {"prefix": prefix or None, "delimiter": "/"}, []
+        while True:
+            page = self._ask(url, "GET", objects, query)
+            for item in page.get("items") or []:
+                size = None if is_gzipped(item["name"], item.get("contentEncoding")) else int(item["size"])
+                entries.append(Entry(item["name"][len(prefix) :], False, size))
+            entries += [Entry(name[len(prefix) : -1], True) for name in page.get("prefixes") or []]
+            if not page.get("nextPageToken"):
+                break
+            query["pageToken"] = page["nextPageToken"]
+        if prefix and not entries:
+            raise Failure("no object has this prefix", status=404)
+        return entries
+
+    def remove(self, url: str) -> None:
+        self._ask(url, "DELETE", *self._object(url))
+
+    def upload(self, url: str, file: BinaryIO, overwrite: bool, retry: Callable[[Callable[[], Any]], Any]) -> None:
+        size, mark = os.fstat(file.fileno()).st_size, secrets.token_hex(8)
+
+        def begin() -> str:
+            objects, key, _ = self._locate(url, "/upload")
+            query = {"uploadType": "resumable", "ifGenerationMatch": None if overwrite else "0"}
+            described = json.dumps({"name": key, "metadata": {MARK: mark}}).encode()
+            response, _ = self._send(url, "POST", objects, query, {"Content-Type": "application/json"}, described)
+            if response.status >= 300:
+                self._settle(url, mark, overwrite, refusal(response))
+            return str(response.headers["Location"])
+
+        def send(start: int) -> int | None:
+            """Send a part. Return where the next one starts, or None once the object is there."""
+            part = os.pread(file.fileno(), PART, start)
+            span = f"{start}-{start + len(part) - 1}" if part else "*"
+            response, _ = self._send(url, "PUT", session, {}, {"Content-Range": f"bytes {span}/{size}"}, part)
+            if response.status == _UNFINISHED:
+                kept = int(response.headers.get("Range", "-").rpartition("-")[2] or -1) + 1
+                if kept <= start:
+                    raise Failure("the server kept nothing of a part", transient=True)
+                return kept
+            if response.status >= 300:
+                self._settle(url, mark, overwrite, refusal(response))
+            return None
+
+        session = retry(begin)
+        start: int | None = 0
+        try:
+            while start is not None:
+                start = retry(partial(send, start))
+        except BaseException:
+            with suppress(Exception):
+                self._send(url, "DELETE", session, {})
+            raise
+
+    def renew(self, url: str, headers: Mapping[str, str]) -> None:
+        self._headers = {**self._headers, **headers}
+        super().renew(url, headers)
