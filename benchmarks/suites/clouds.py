@@ -22,12 +22,14 @@ CLOUDS = [
 RANGES, LENGTH, CONNECTIONS = 16, 4096, 8
 
 
-def _dataset(bench: Bench) -> Dataset:
-    return bench.data.repeated(bench.data.photos(2 if bench.quick else 12), 1 if bench.quick else 3)
+def _dataset(bench: Bench, name: str) -> Dataset:
+    """SeaweedFS is fast enough to need more, so that the start is a small part of a pass."""
+    photos = bench.data.photos(2 if bench.quick else 12)
+    return bench.data.repeated(photos, 3) if name == "s3" else photos
 
 
 def prepare(bench: Bench) -> None:
-    _dataset(bench)
+    _dataset(bench, "s3")
 
 
 def _read_ranges(url: str, options: dict[str, Any], starts: range) -> list[bytes]:
@@ -62,9 +64,9 @@ def _race(bench: Bench, table: Table, server: Any, client: str, data: Dataset) -
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    data = _dataset(bench)
     requests = Table("cloud-requests", f"Requests for {RANGES} ranges of one object, counted by a proxy", "requests")
     for name, kind, what, client in CLOUDS:
+        data = _dataset(bench, name)
         table = Table(name, f"Raw samples from {what} on loopback", "samples/s")
         try:
             with servers.cloud(kind, data.paths) as server:

@@ -235,7 +235,7 @@ class Storage:
             live.session.versions = Versions()
 
     def count(self, counts: Mapping[str, int]) -> None:
-        """Add to `counters` what a copy in another process has counted."""
+        """Add to `counters` what was read past this storage, or by a copy in another process."""
         for name, amount in counts.items():
             self._live().session.count(name, amount)
 

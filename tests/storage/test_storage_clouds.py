@@ -215,7 +215,8 @@ def test_writes(cloud, copies):
 
 @pytest.mark.parametrize("copies", [1, 56])
 def test_a_write_survives_lost_answers(cloud, relay, copies):
-    url, faults = f"{cloud.url}/lost/{copies}.tar", itertools.cycle(["lose", 503, None])
+    url = f"{cloud.url}/lost/{copies}.tar"
+    faults = itertools.cycle(["lose", 503, None, 503, None])
     relay.fault = lambda request: next(faults) if request.command == "PUT" else None
     with Storage(relay.options) as storage:
         with storage.create(url) as file:

@@ -18,10 +18,6 @@ from shardline.sources.storage.urls import origin, redact
 _MOST_BLOCKS = 50_000
 
 
-def _version(etag: str | None) -> str | None:
-    return (etag or "").strip('"') or None
-
-
 def _is_folder(metadata: Mapping[str, str] | None) -> bool:
     """An account with a hierarchical namespace keeps each folder as an empty blob."""
     return any(
@@ -65,13 +61,13 @@ class Azure(Cloud):
         if _is_folder(found.metadata):
             raise Failure("it is a folder, not a blob", status=404)
         mark = (found.metadata or {}).get(MARK)
-        return Described(found.size, _version(found.etag), found.content_settings.content_encoding, mark)
+        return Described(found.size, found.etag, found.content_settings.content_encoding, mark)
 
     def _download(self, url: str, span: str | None, version: str | None) -> tuple[Any, str | None]:
         # `download_blob` would gather the range in memory, retry by itself, and decode a part of a gzip stream.
         blob, version_id = self._blob(url)
         headers = {"x-ms-version": blob.api_version, "Accept-Encoding": "gzip"}
-        headers |= ({"x-ms-range": span} if span else {}) | ({"If-Match": f'"{version}"'} if version else {})
+        headers |= ({"x-ms-range": span} if span else {}) | ({"If-Match": version} if version else {})
         query = {"versionid": version_id} if version_id else None
         request = require("azure.core.rest", "azure").HttpRequest("GET", blob.url, headers=headers, params=query)
 
@@ -83,7 +79,7 @@ class Azure(Cloud):
             return response
 
         response = self._wait(url, send())
-        return response, _version(response.headers.get("ETag"))
+        return response, response.headers.get("ETag")
 
     def entries(self, url: str) -> list[Entry]:
         account, container, name, _ = self._locate(url)

@@ -137,25 +137,30 @@ class GCS(Cloud):
                 self._settle(url, mark, overwrite, refusal(response))
             return str(response.headers["Location"])
 
-        def send(start: int) -> int | None:
-            """Send a part. Return where the next one starts, or None once the object is there."""
-            part = os.pread(file.fileno(), PART, start)
+        def put(start: int, part: bytes) -> int | None:
+            """Send a part, which may be empty. Return the bytes that the server has, or None once it has all."""
             span = f"{start}-{start + len(part) - 1}" if part else "*"
             response, _ = self._send(url, "PUT", session, {}, {"Content-Range": f"bytes {span}/{size}"}, part)
             if response.status == _UNFINISHED:
-                kept = int(response.headers.get("Range", "-").rpartition("-")[2] or -1) + 1
-                if kept <= start:
-                    raise Failure("the server kept nothing of a part", transient=True)
-                return kept
+                return int(response.headers.get("Range", "-").rpartition("-")[2] or -1) + 1
             if response.status >= 300:
                 self._settle(url, mark, overwrite, refusal(response))
             return None
 
-        session = retry(begin)
+        def advance(start: int) -> int | None:
+            kept = put(0, b"") if start in tried else start  # a failed attempt may have left some bytes, or all
+            tried.add(start)
+            if kept == start:
+                kept = put(start, os.pread(file.fileno(), PART, start))
+            if kept is not None and kept <= start:
+                raise Failure("the server kept nothing of a part", transient=True)
+            return kept
+
+        session, tried = retry(begin), set[int]()
         start: int | None = 0
         try:
             while start is not None:
-                start = retry(partial(send, start))
+                start = retry(partial(advance, start))
         except BaseException:
             with suppress(Exception):
                 self._send(url, "DELETE", session, {})
