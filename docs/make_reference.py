@@ -8,6 +8,11 @@ from pathlib import Path
 import shardline as sl
 
 MODULES = ["image", "audio", "video", "distill", "formats", "tools", "testing", "trainers"]
+# What the built-in formats and the engine say to each other. A user's format needs none of it.
+INTERNAL = {
+    sl.formats.Catalog: {"column", "column_names", "expect", "known", "progress", "stored_rows"},
+    sl.formats.File: {"check_size"},
+}
 
 
 def signature(value):
@@ -37,7 +42,7 @@ def prose(text):
 def own_members(kind):
     for name in sorted(dir(kind)):
         home = next((base for base in kind.__mro__ if name in vars(base)), object)
-        value = vars(home).get(name)
+        value = None if name in INTERNAL.get(home, ()) else vars(home).get(name)
         documented = isinstance(value, property) or inspect.isfunction(value)
         if documented and value.__doc__ and not name.startswith("_") and home.__module__.startswith("shardline"):
             yield name, value

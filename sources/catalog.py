@@ -88,9 +88,6 @@ class Catalog:
         sizes: Without counts: each part's bytes, where that is cheap to know. Orders rest on it.
         urls: The files, with their credentials, if the data is files.
         resumable: False if the data cannot be read a second time.
-        sharing_remedy: How to avoid that readers share a part. Empty if sharing one costs little.
-        drawing: If samples are drawn by weight, how.
-        scatters: Whether samples are shuffled one by one, and are so small that many should be asked for at once.
     """
 
     names: Sequence[str]
@@ -100,9 +97,10 @@ class Catalog:
     sizes: Any = None
     urls: Sequence[str] = ()
     resumable: bool = True
+    # How to avoid that readers share a part. Empty if sharing one costs little.
     sharing_remedy: str = "index the shards (shardline index URLS)"
-    drawing: Drawing | None = None
-    scatters: bool = False
+    drawing: Drawing | None = None  # If samples are drawn by weight, how.
+    scatters: bool = False  # Samples are shuffled one by one, and are so small that many should be asked for at once.
 
     @property
     def known(self) -> Known:

@@ -1,6 +1,10 @@
-"""Every stage. A stage is a description, which `shardline.engine` runs. Its fluent method on `Pipeline` explains it."""
+"""Stages: descriptions, which `shardline.engine` runs. A stage's fluent method on `Pipeline` explains it.
 
-from shardline.stages.base.source import RepeatSamples, ResampleShards, ShuffleShards, SplitByWorker
+Only those in `__all__` are public. The others are reached through their methods alone.
+"""
+
+from shardline.stages.base.source import RepeatSamples as RepeatSamples
+from shardline.stages.base.source import ResampleShards, ShuffleShards, SplitByWorker
 from shardline.stages.base.stage import PipelineStage, SampleStage, WindowStage
 from shardline.stages.batch import Batch, Unbatch
 from shardline.stages.buckets import BatchBy, Bucket
@@ -15,10 +19,9 @@ from shardline.stages.mixtures import Concat, Interleave, Mix
 from shardline.stages.parallel import Parallel
 from shardline.stages.ranks import SplitByRank
 from shardline.stages.samples import Compose, FlatMap, Map, MapDict, MapTuple, Rename, Select, ToTuple
-from shardline.stages.segments import Segments
 from shardline.stages.shuffle import Shuffle
 from shardline.stages.subset import Subset
-from shardline.stages.tables import Join, Weigh, Where
+from shardline.stages.tables import Weigh as Weigh
 from shardline.stages.text import Pack, PackWhole, Tokenize, Varlen
 
 __all__ = [
@@ -32,7 +35,6 @@ __all__ = [
     "EpisodeWindows",
     "FlatMap",
     "Interleave",
-    "Join",
     "ListShards",
     "Map",
     "MapDict",
@@ -49,12 +51,10 @@ __all__ = [
     "RecordTeacher",
     "Rename",
     "Repeat",
-    "RepeatSamples",
     "ReplayTeacher",
     "ResampleShards",
     "SampleStage",
     "SampleWindows",
-    "Segments",
     "Select",
     "Shuffle",
     "ShuffleShards",
@@ -67,8 +67,6 @@ __all__ = [
     "Tokenize",
     "Unbatch",
     "Varlen",
-    "Weigh",
-    "Where",
     "WindowStage",
     "WithEpoch",
     "WithLength",
