@@ -55,11 +55,16 @@ def get_field(sample: Any, alternatives: str, defaults: Mapping[str, Any] | None
         return defaults[name]
     if defaults and alternatives in defaults:
         return defaults[alternatives]
-    present = ", ".join(str(name) for name in sample if not str(name).startswith("__")) or "none"
     raise DataError(
-        f"it has no field {alternatives!r} (its fields: {present}). If the field is optional, give to_tuple or "
+        f"{no_field(sample, alternatives)}. If the field is optional, give to_tuple or "
         f"batched defaults={{{alternatives!r}: ...}}"
     )
+
+
+def no_field(sample: Any, alternatives: str) -> str:
+    """For a message: that the sample lacks this field, and which it has."""
+    present = ", ".join(str(name) for name in sample if not str(name).startswith("__")) or "none"
+    return f"it has no field {alternatives!r} (its fields: {present})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -23,7 +23,6 @@ class ScannedCatalog(FileCatalog):
     """A catalog of files whose samples are found by reading them in order.
 
     Attributes:
-        direct: Whether all files are local and plain, so that a read waits for no network or decompressor.
         lead: How many bytes before a sample `parse_range` needs, to see that one begins there.
     """
 
@@ -34,7 +33,6 @@ class ScannedCatalog(FileCatalog):
         super().__init__(storage, files, facts)
         self.sizes = [file.size or 0 for file in files]
         self.resumable = all(storage.seekable(file.url) for file in files)
-        self.direct = all(file.plain and storage.is_local(file.url) for file in files)
 
     def progress(self, part: int, cursor: int) -> float:
         file = self.files[part]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from shardline.sources.arguments import check_choice, check_count
+from shardline.sources.arguments import check_choice, check_count, check_index
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.formats.base import Format
@@ -19,7 +19,7 @@ from shardline.sources.formats.delimited_cells import TYPES
 from shardline.sources.formats.delimited_sheet import TOP_BYTES, Sheet, SheetOptions
 from shardline.sources.formats.files import list_files, with_compressed
 from shardline.sources.formats.newlines import normal_encoding, split_lines, whole_lines
-from shardline.sources.formats.offsets import check_index, with_index
+from shardline.sources.formats.offsets import with_index
 from shardline.sources.storage import Storage, Urls
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardline.sources.arguments import check_count
+from shardline.sources.arguments import check_count, check_index
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats.base import Format
@@ -20,7 +20,7 @@ from shardline.sources.formats.files import KEYS_PER_FILE, File, list_files, wit
 from shardline.sources.formats.line_values import BLANK, JsonValues, TextValues
 from shardline.sources.formats.newlines import Charset, choose_charset, normal_encoding, split_lines, whole_lines
 from shardline.sources.formats.newlines import Lines as Batch
-from shardline.sources.formats.offsets import check_index, with_index
+from shardline.sources.formats.offsets import with_index
 from shardline.sources.formats.places import PlacedKey
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls

@@ -21,7 +21,7 @@ import numpy as np
 
 from shardline.sources.errors import StaleIndexError
 from shardline.sources.hashing import Numbers
-from shardline.sources.shards.sidecar import REINDEX
+from shardline.sources.shards.sidecar import REINDEX, sealed
 
 # Patterns such as data/* pass over names that end in .index.
 MANIFEST, SUFFIX = "shardline-offsets.index", ".offsets.index"
@@ -67,16 +67,12 @@ class Entry(NamedTuple):
         return -(-self.samples // PAGE)
 
 
-def _sealed(body: bytes, seed: int = 0) -> bytes:
-    return body + zlib.crc32(body, seed & 0xFFFFFFFF).to_bytes(4, "little")
-
-
 def _damaged(where: str) -> StaleIndexError:
     return StaleIndexError(f"{where} is damaged, or belongs to another index. {REINDEX}")
 
 
 def _body(data: bytes, magic: bytes, where: str) -> bytes:
-    if len(data) < _START.size + 4 or not data.startswith(magic) or data != _sealed(data[:-4]):
+    if len(data) < _START.size + 4 or not data.startswith(magic) or data != sealed(data[:-4]):
         raise _damaged(where)
     if (version := _START.unpack_from(data)[1]) != VERSION:
         raise NewerIndexError(f"{where} has format version {version}. Upgrade shardline, or pass index=False.")
@@ -84,7 +80,7 @@ def _body(data: bytes, magic: bytes, where: str) -> bytes:
 
 
 def encode_manifest(entries: Mapping[str, Entry]) -> bytes:
-    return _sealed(_START.pack(MANIFEST_MAGIC, VERSION) + zlib.compress(json.dumps(entries, sort_keys=True).encode()))
+    return sealed(_START.pack(MANIFEST_MAGIC, VERSION) + zlib.compress(json.dumps(entries, sort_keys=True).encode()))
 
 
 def decode_manifest(data: bytes, where: str) -> dict[str, Entry]:
@@ -102,7 +98,7 @@ def decode_manifest(data: bytes, where: str) -> dict[str, Entry]:
 
 def header(entry: Entry) -> bytes:
     """The first `HEADER_BYTES` of a sidecar."""
-    return _sealed(_START.pack(_SIDECAR_MAGIC, VERSION) + _ENTRY.pack(*entry))
+    return sealed(_START.pack(_SIDECAR_MAGIC, VERSION) + _ENTRY.pack(*entry))
 
 
 def decode_header(data: bytes, where: str) -> Entry:
@@ -114,7 +110,7 @@ def decode_header(data: bytes, where: str) -> Entry:
 def decode_page(data: bytes, entry: Entry, number: int, where: str) -> Numbers:
     """The offsets of a page's samples, and then one more."""
     size = entry.page_start(number + 1) - entry.page_start(number)
-    if len(data) != size or data != _sealed(data[:-4], entry.tag + number):
+    if len(data) != size or data != sealed(data[:-4], entry.tag + number):
         raise _damaged(where)
     steps = np.concatenate([np.frombuffer(data, "<i8", 1), np.frombuffer(data[8:-4], f"<u{entry.width}").astype("i8")])
     return np.cumsum(steps)
@@ -150,4 +146,4 @@ class Builder:
 
     def pages(self) -> Iterator[bytes]:
         for number, (first, lengths) in enumerate(self._pages):
-            yield _sealed(first.to_bytes(8, "little") + lengths.astype(f"<u{self.width}").tobytes(), self.tag + number)
+            yield sealed(first.to_bytes(8, "little") + lengths.astype(f"<u{self.width}").tobytes(), self.tag + number)

@@ -8,6 +8,7 @@ import re
 import warnings
 import zlib
 
+from shardline.sources.arguments import check_index
 from shardline.sources.catalog import Catalog, Known
 from shardline.sources.errors import NotFoundError, ReadError, ShardlineWarning, StaleIndexError, StateError, UsageError
 from shardline.sources.formats.content import ScannedCatalog
@@ -23,12 +24,6 @@ from shardline.sources.storage.urls import WEB, scheme
 _PROBED = 8  # If so many folders, spread over the dataset, have no index, the others are not asked.
 
 _Manifest = tuple[str, dict[str, Entry]]  # the folder that holds it, and its entries
-
-
-def check_index(index: object) -> None:
-    """Raise `UsageError` unless this can be a source's `index`."""
-    if not isinstance(index, bool | str | os.PathLike):
-        raise UsageError(f"index is True, False or the folder that holds the index, not {index!r}.")
 
 
 def with_index(catalog: Catalog, index: bool | str | os.PathLike[str], known: Known | None) -> Catalog:

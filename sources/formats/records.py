@@ -11,12 +11,13 @@ from typing import Any
 
 import msgpack
 
+from shardline.sources.arguments import check_index
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import CHUNK_BYTES, Content, ScannedCatalog, peek, skip
 from shardline.sources.formats.files import File, impostor, list_files, with_compressed
-from shardline.sources.formats.offsets import check_index, with_index
+from shardline.sources.formats.offsets import with_index
 from shardline.sources.limits import Limits
 from shardline.sources.storage import Storage, Urls
 

@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shardline.sources.arguments import check_index
 from shardline.sources.catalog import Catalog, Known, Reading, Run
 from shardline.sources.errors import DataError, ShardlineWarning, UsageError
 from shardline.sources.formats import _tfrecord
 from shardline.sources.formats.base import Format
 from shardline.sources.formats.content import CHUNK_BYTES, ScannedCatalog, peek
 from shardline.sources.formats.files import File, list_files, with_compressed
-from shardline.sources.formats.offsets import check_index, with_index
+from shardline.sources.formats.offsets import with_index
 from shardline.sources.formats.records import Framed
 from shardline.sources.formats.searching import each_named
 from shardline.sources.hashing import digest

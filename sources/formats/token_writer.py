@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.arguments import check_maxima
 from shardline.sources.errors import NotFoundError, UsageError
 from shardline.sources.formats.token_index import DTYPES, encode_index, index_url
 from shardline.sources.formats.tokens import token_dtype
@@ -37,9 +38,7 @@ def write_tokens(
     """
     if (kind := token_dtype(dtype)) not in DTYPES.values():
         raise UsageError(f'Megatron\'s files cannot hold {kind}. Pass dtype="uint16" or "int32".')
-    for name, limit in (("max_count", max_count), ("max_bytes", max_bytes)):
-        if limit is not None and not (isinstance(limit, int | float) and limit >= 1):
-            raise UsageError(f"{name} is a number of at least 1, or None, not {limit!r}.")
+    check_maxima(max_count=max_count, max_bytes=max_bytes)
     parsed, urls = parse_pattern(pattern), list[str]()
     most_count, most_bytes = (limit if limit and parsed.width else float("inf") for limit in (max_count, max_bytes))
     with closing(Storage(storage_options)) as storage:

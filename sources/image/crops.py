@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
+from shardline.sources.arguments import check_choice
 from shardline.sources.codecs.stacks import Room
 from shardline.sources.errors import UsageError
 from shardline.sources.hashing import Seeds
@@ -33,8 +34,7 @@ class _Interpolating(ImageDecoder):
     interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
-        if self.interpolation not in (known := get_args(Interpolation)):
-            raise UsageError(f"interpolation must be one of {known}, not {self.interpolation!r}.")
+        check_choice("interpolation", self.interpolation, get_args(Interpolation))
 
 
 class Crop(_Interpolating):

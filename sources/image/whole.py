@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.sources.arguments import check_choice
 from shardline.sources.codecs.decoder import Decoder
 from shardline.sources.errors import UsageError
 from shardline.sources.extras import require
@@ -35,8 +36,7 @@ class WholeImage(ImageDecoder):
     mode: str | None
 
     def __post_init__(self) -> None:
-        if self.mode not in _MODES:
-            raise UsageError(f"mode must be one of {_MODES}, not {self.mode!r}.")
+        check_choice("mode", self.mode, _MODES)
         if self.background is not None and self.mode not in ("RGB", "L"):
             raise UsageError(f'background needs the mode "RGB" or "L". The mode {self.mode!r} keeps transparency.')
 

@@ -35,7 +35,7 @@ _MANY_SAMPLES = 1_000_000
 def open_join(storage: Storage, base: Catalog, options: JoinOptions) -> Joined:
     """Add a table's columns to `base`: indexed shards, the rows of Parquet files, or another join."""
     require("pyarrow", "parquet")
-    samples, files = SampleIds(storage, base, options), list_table(storage, options.table, base.urls)
+    samples, files = SampleIds(base, options), list_table(storage, options.table, base.urls)
     tables = (ShardTables if files.are_shards else Tables)(storage, files, options)
     if options.stored is None:
         if not options.many:

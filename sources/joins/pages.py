@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from shardline.sources.descriptors import read_at
 from shardline.sources.errors import DataError, UsageError
 from shardline.sources.extras import require
 from shardline.sources.hashing import Numbers
 from shardline.sources.joins import store
-from shardline.sources.joins.spool import read_at
 from shardline.sources.shards.background import Hints, concurrently
 from shardline.sources.storage import Storage, redact
 

@@ -21,7 +21,7 @@ from shardline.sources.joins.options import JoinOptions
 from shardline.sources.joins.pairing import tail
 from shardline.sources.shards.catalog import ShardCatalog
 from shardline.sources.shards.sidecar import CHECKSUMS
-from shardline.sources.storage import Storage, redact
+from shardline.sources.storage import redact
 
 
 class SampleIds:
@@ -33,8 +33,8 @@ class SampleIds:
         are_segments: Whether the samples were made by dividing others.
     """
 
-    def __init__(self, storage: Storage, base: Catalog, options: JoinOptions) -> None:
-        self.base, self._storage, self._root = base, storage, base
+    def __init__(self, base: Catalog, options: JoinOptions) -> None:
+        self.base, self._root = base, base
         self._joins: list[Joined] = []
         while isinstance(self._root, Joined):
             self._joins.append(self._root)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import threading
 from collections.abc import Hashable
 from typing import Any
 
+from shardline.sources.descriptors import read_at
 from shardline.sources.extras import require
 
 
@@ -19,15 +19,6 @@ def serialized(array: Any) -> Any:
 def schema_of(kind: Any) -> Any:
     """The schema with which a `serialized` array of this type is read."""
     return require("pyarrow", "parquet").schema([("", kind)])
-
-
-def read_at(descriptor: int, start: int, stop: int) -> bytes:
-    """Bytes of a file. Threads and forked processes may share the descriptor."""
-    pieces = []
-    while start < stop and (piece := os.pread(descriptor, stop - start, start)):
-        pieces.append(piece)
-        start += len(piece)
-    return b"".join(pieces)
 
 
 class Spool:

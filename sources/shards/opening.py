@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable
 
+from shardline.sources.arguments import check_index
 from shardline.sources.catalog import Known
 from shardline.sources.errors import DataError, NotFoundError, ReadError, ShardlineWarning, StateError, UsageError
 from shardline.sources.shards import foreign, manifest
@@ -51,8 +52,7 @@ def open_shards(
     """
     if isinstance(block_bytes, bool) or not isinstance(block_bytes, int) or block_bytes < 1:
         raise UsageError(f"block_bytes is a positive whole number, not {block_bytes!r}.")
-    if not isinstance(index, bool | str | os.PathLike):
-        raise UsageError(f"index is True, False or the folder that holds the index, not {index!r}.")
+    check_index(index)
     finder = _Finder(storage, index)
     shards = finder.expand(urls)
     folders = group(shards)

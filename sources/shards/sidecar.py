@@ -72,8 +72,9 @@ def _seed(tag: int, kind: int, number: int) -> int:
     return (tag + 3 * number + kind) & 0xFFFFFFFF
 
 
-def _sealed(body: bytes, seed: int = 0) -> bytes:
-    return body + _WORD.pack(zlib.crc32(body, seed))
+def sealed(body: bytes, seed: int = 0) -> bytes:
+    """`body`, followed by its checksum."""
+    return body + _WORD.pack(zlib.crc32(body, seed & 0xFFFFFFFF))
 
 
 def _is_sealed(data: bytes, seed: int = 0) -> bool:
@@ -136,14 +137,14 @@ class Builder:
             self._close_page()
         self._hash.update(struct.pack("<QI", size, flags))
         tag = int.from_bytes(self._hash.digest(), "little")
-        keys = [_sealed(page[2], _seed(tag, KEYS, n)) for n, page in enumerate(self._pages)]
-        members = [_sealed(page[3], _seed(tag, MEMBERS, n)) for n, page in enumerate(self._pages)]
+        keys = [sealed(page[2], _seed(tag, KEYS, n)) for n, page in enumerate(self._pages)]
+        members = [sealed(page[3], _seed(tag, MEMBERS, n)) for n, page in enumerate(self._pages)]
         keys_at = HEADER_BYTES + PAGE_BYTES * len(self._pages)
         members_at = keys_at + sum(map(len, keys))
-        out = [_sealed(_HEADER.pack(_MAGIC, VERSION, flags, self.samples, size, tag, self._mark))]
+        out = [sealed(_HEADER.pack(_MAGIC, VERSION, flags, self.samples, size, tag, self._mark))]
         for n, (base, columns, _, _) in enumerate(self._pages):
             pointers = _POINTERS.pack(base, keys_at, len(keys[n]), members_at, len(members[n]))
-            out.append(_sealed(pointers + columns, _seed(tag, OFFSETS, n)))
+            out.append(sealed(pointers + columns, _seed(tag, OFFSETS, n)))
             keys_at += len(keys[n])
             members_at += len(members[n])
         return Entry(name, self.samples, size, flags, self._mark, tag), b"".join(out + keys + members)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from shardline.sources.arguments import check_maxima
 from shardline.sources.errors import ShardlineWarning, UsageError
 from shardline.sources.shards.manifest import NAME, names_in, update_manifest
 from shardline.sources.shards.shard_file import END_BYTES, Packed, ShardFile, pack, remove_sidecar
@@ -117,9 +118,7 @@ class ShardWriter:
     ) -> None:
         self._file: ShardFile | None = None
         self._closed = True
-        for name, limit in (("max_count", max_count), ("max_bytes", max_bytes)):
-            if limit is not None and not (isinstance(limit, int | float) and limit >= 1):
-                raise UsageError(f"{name} is a number of at least 1, or None, not {limit!r}.")
+        check_maxima(max_count=max_count, max_bytes=max_bytes)
         if append and overwrite:
             raise UsageError("Pass append=True or overwrite=True, not both.")
         if checksums and not index:

@@ -14,7 +14,7 @@ from shardline.sources.formats.token_blocks import MASK as MASK
 from shardline.sources.formats.token_blocks import POSITIONS as POSITIONS
 from shardline.sources.formats.token_blocks import TOKENS as TOKENS
 from shardline.stages.base.arguments import brief
-from shardline.stages.samples import find_field, own_name
+from shardline.stages.samples import find_field, no_field, own_name
 
 SAMPLES, DOCUMENTS = "samples", "__documents__"
 
@@ -29,8 +29,7 @@ def name_in(sample: Mapping[str, Any], alternatives: str) -> str:
     if alternatives in sample:
         return alternatives
     if (name := find_field(sample, alternatives)) is None:
-        present = ", ".join(str(name) for name in sample if not str(name).startswith("__")) or "none"
-        raise DataError(f"it has no field {alternatives!r} (its fields: {present})")
+        raise DataError(no_field(sample, alternatives))
     return name
 
 

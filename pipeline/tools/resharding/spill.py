@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardline.sources.descriptors import read_at
 from shardline.sources.errors import ReadError
 from shardline.sources.shards.background import concurrently
 from shardline.sources.storage import Storage, join, redact
@@ -101,11 +102,6 @@ def _read_local(path: str, start: int, stop: int) -> bytes:
     """`Storage.read` without its set-up, which would cost more than a small sample does."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        data = os.pread(descriptor, min(stop - start, 1 << 30), start)
-        while len(data) < stop - start and (
-            more := os.pread(descriptor, min(stop - start - len(data), 1 << 30), start + len(data))
-        ):
-            data += more
-        return data
+        return read_at(descriptor, start, stop)
     finally:
         os.close(descriptor)

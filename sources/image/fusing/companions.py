@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardline.sources.arguments import check_choice
 from shardline.sources.codecs.arrays import Npy
 from shardline.sources.codecs.gzipped import Gzipped
 from shardline.sources.errors import DataError, UsageError
@@ -33,8 +34,7 @@ class Companions:
         paths = [*self.masks, *self.boxes, *self.keypoints, *([] if self.crop is None else [self.crop])]
         if not all(isinstance(path, str) and path for path in paths) or len(set(paths)) < len(paths):
             raise UsageError(f"masks, boxes, keypoints and crop take the names of different fields, not {paths!r}.")
-        if self.box_format not in BOX_FORMATS:
-            raise UsageError(f"box_format must be one of {list(BOX_FORMATS)}, not {self.box_format!r}.")
+        check_choice("box_format", self.box_format, BOX_FORMATS)
 
     def fields(self) -> dict[str, bool]:
         """As `Decoder.companions`."""
