@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from shardline.builders.options import SourceOptions, start
@@ -25,9 +27,19 @@ class FileOptions(SourceOptions, total=False):
     transport: Transport | None
 
 
+def _hints(kind: type[Format]) -> dict[str, Any]:
+    """The types of a format's options. Python 3.10's `get_type_hints(kind)` fails on a dataclass's `_: KW_ONLY`."""
+    hints, options = dict[str, Any](), inspect.signature(kind).parameters
+    for base in reversed(kind.__mro__):
+        own = {name: hint for name, hint in inspect.get_annotations(base).items() if name in options}
+        names = {**vars(base), **getattr(sys.modules.get(base.__module__), "__dict__", {})}
+        hints |= get_type_hints(SimpleNamespace(__annotations__=own), names)
+    return hints
+
+
 def builder(name: str, kind: type[Format]) -> Callable[..., Pipeline]:
     """The function that starts a pipeline over a format's files, with the format's options and docstring."""
-    hints = get_type_hints(kind)
+    hints = _hints(kind)
     own = {
         name: each.replace(annotation=hints.get(name, Any)) for name, each in inspect.signature(kind).parameters.items()
     }
