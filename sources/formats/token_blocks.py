@@ -99,7 +99,7 @@ class Blocks(FileCatalog):
                 ids = np.empty((len(own), self._width), found.dtype)
                 if descriptor is not None and _gather.gather(descriptor, own, ids):
                     stream.read(1)  # It reads nothing, but raises if the file has changed.
-                    self.storage.counters["bytes"] += ids.nbytes
+                    self.storage.count({"bytes": ids.nbytes})
                     yield ids
                 else:  # The file's last block, or a fault, which the storage retries or explains.
                     yield from self._cut(found, self._spans(found, starts[first : first + most]))

@@ -140,7 +140,7 @@ class Fetches:
 
     def _local(self, files: list[File]) -> Iterator[Content]:
         contents = _whole.read_files([(os.fsencode(file.url), file.size, int(file.version)) for file in files])
-        self._storage.counters["bytes"] += sum(len(data) for data in contents if data)
+        self._storage.count({"bytes": sum(len(data) for data in contents if data)})
         for file, data in zip(files, contents):
             try:
                 if data is None:  # the storage tries again, and words the error

@@ -122,8 +122,7 @@ class Parts:
             if run is None:
                 return
             if count := len(run.values):
-                self.meter.add(count, time.perf_counter() - start)
-                self.meter.nbytes += run.nbytes
+                self.meter.add(count, time.perf_counter() - start, run.nbytes)
                 self._item_bytes = run.nbytes / count + _ITEM_OVERHEAD
                 yield run
                 start = time.perf_counter()

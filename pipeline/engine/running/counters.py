@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,11 +36,14 @@ class Meter:
     skips: int = 0
     streaks: dict[int, int] = field(default_factory=dict)
     last_skip: str = ""
+    _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
 
-    def add(self, items: int, busy: float) -> None:
-        """Count finished work."""
-        self.items += items
-        self.busy += busy
+    def add(self, items: int, busy: float, nbytes: int = 0) -> None:
+        """Count finished work. The threads that read a source's lanes do so at once."""
+        with self._lock:
+            self.items += items
+            self.busy += busy
+            self.nbytes += nbytes
 
 
 def array_size(stages: int) -> int:
