@@ -37,7 +37,7 @@ static PyObject *py_fit(PyObject *module, PyObject *args) {
     Py_buffer view;
     long long capacity;
     if (!PyArg_ParseTuple(args, "w*L", &view, &capacity)) return NULL;
-    Bin *bins = PyMem_RawMalloc((view.len / 8 + 1) * sizeof(Bin));
+    Bin *bins = malloc((view.len / 8 + 1) * sizeof(Bin));
     if (bins) {
         Py_BEGIN_ALLOW_THREADS
         fit(view.buf, view.len / 8, capacity, bins);
@@ -45,7 +45,7 @@ static PyObject *py_fit(PyObject *module, PyObject *args) {
     }
     PyBuffer_Release(&view);
     if (!bins) return PyErr_NoMemory();
-    PyMem_RawFree(bins);
+    free(bins);
     Py_RETURN_NONE;
 }
 

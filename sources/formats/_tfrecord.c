@@ -163,7 +163,8 @@ static Name *name_of(Parser *parser, Span text) {
     Name *name = &parser->names[crc32c(text.at, size) % NAMES];
     if (name->name && (size_t)(name->text.end - name->text.at) == size && !memcmp(name->text.at, text.at, size))
         return name;
-    Py_XSETREF(name->name, PyUnicode_DecodeUTF8((const char *)text.at, (Py_ssize_t)size, NULL));
+    Py_XDECREF(name->name);
+    name->name = PyUnicode_DecodeUTF8((const char *)text.at, (Py_ssize_t)size, NULL);
     if (!name->name) return NULL;
     name->text = text;
     name->wanted = parser->columns == Py_None || PySequence_Contains(parser->columns, name->name);
@@ -215,9 +216,9 @@ static int hold_feature(Parser *parser, Span feature) {
 static PyObject *bytes_of(Span span) { return PyBytes_FromStringAndSize((const char *)span.at, span.end - span.at); }
 
 static PyObject *held_array(Parser *parser, Py_ssize_t count) {
-    PyObject *arguments[] = {PyLong_FromSsize_t(count), parser->kind == FLOAT_LIST ? parser->float32 : parser->int64};
-    PyObject *array = arguments[0] ? PyObject_Vectorcall(parser->empty, arguments, 2, NULL) : NULL;
-    Py_XDECREF(arguments[0]);
+    PyObject *size = PyLong_FromSsize_t(count), *type = parser->kind == FLOAT_LIST ? parser->float32 : parser->int64;
+    PyObject *array = size ? PyObject_CallFunctionObjArgs(parser->empty, size, type, NULL) : NULL;
+    Py_XDECREF(size);
     Py_buffer view;
     if (!array || !count) return array;
     if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) < 0) return Py_DECREF(array), NULL;
@@ -245,7 +246,7 @@ static PyObject *held_value(Parser *parser, Name *name) {
     PyObject *list = PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {
         PyObject *item = bytes_of(((Span *)parser->held)[i]);
-        if (item) PyList_SET_ITEM(list, i, item);
+        if (item) PyList_SetItem(list, i, item);
         else Py_CLEAR(list);
     }
     return list;
@@ -306,9 +307,9 @@ static PyObject *example(Parser *parser, Span record) {
         if (is_empty) return PyDict_New();
         malformed();
     } else if (maps[0] && maps[1]) {
-        Py_ssize_t count = PyDict_GET_SIZE(maps[0]) + PyDict_GET_SIZE(maps[1]);
+        Py_ssize_t count = PyDict_Size(maps[0]) + PyDict_Size(maps[1]);
         if (PyDict_Update(maps[0], maps[1]) < 0) goto done;
-        if (PyDict_GET_SIZE(maps[0]) == count) sample = Py_NewRef(maps[0]);
+        if (PyDict_Size(maps[0]) == count) sample = Py_NewRef(maps[0]);
         else PyErr_SetString(PyExc_ValueError, "twice");
     } else {
         sample = Py_NewRef(maps[0] ? maps[0] : maps[1]);
@@ -365,7 +366,7 @@ static PyObject *py_records(PyObject *module, PyObject *args) {
         PyObject *value = !sound ? NULL : raw ? bytes_of(record) : example(&parser, record);
         int failed = !value;
         if (append(values, failed ? take_fault() : value) < 0) goto done;
-        if (failed && append(faults, PyLong_FromSsize_t(PyList_GET_SIZE(values) - 1)) < 0) goto done;
+        if (failed && append(faults, PyLong_FromSsize_t(PyList_Size(values) - 1)) < 0) goto done;
         at += FRAME + (Py_ssize_t)length;
         if (append(edges, PyLong_FromLongLong(key + at)) < 0) goto done;
     }

@@ -181,12 +181,12 @@ static PyObject *py_flac(PyObject *module, PyObject *args) {
         return NULL;
     int is_sound = stream.channels >= 1 && stream.channels <= 8 && stream.width >= 4 && stream.width <= 24;
     int64_t total = is_sound ? out.len / 4 / stream.channels : 0;
-    int32_t *scratch = is_sound ? PyMem_RawMalloc(4 * stream.channels * (total < LARGEST_BLOCK ? total + 1 : LARGEST_BLOCK)) : NULL;
+    int32_t *scratch = is_sound ? malloc(4 * stream.channels * (total < LARGEST_BLOCK ? total + 1 : LARGEST_BLOCK)) : NULL;
     Bits bits = {frames.buf, frames.len, 0};
     Py_BEGIN_ALLOW_THREADS
     while ((is_sound = is_sound && scratch) && bits.at < 8 * bits.size) is_sound = take_frame(&bits, &stream, scratch, out.buf, total);
     Py_END_ALLOW_THREADS
-    PyMem_RawFree(scratch);
+    free(scratch);
     PyBuffer_Release(&frames);
     PyBuffer_Release(&out);
     return PyBool_FromLong(is_sound && stream.samples == total);

@@ -14,11 +14,17 @@ enum { WORTH_RELEASING = 128 << 10, KNOWN_FIELDS = 16 };
 
 static PyObject *key_name, *url_name;
 
+/* A string, and its own bytes if it is ASCII. Otherwise their length is -1. */
+typedef struct {
+    PyObject *string;
+    Text ascii;
+} Known;
+
 /* How names become keys and fields. Repeated ones share an object. */
 typedef struct {
     PyObject *rule, *wanted;
     Text path; /* From a global header. */
-    PyObject *key, *fields[KNOWN_FIELDS];
+    Known key, fields[KNOWN_FIELDS];
     int count;
 } Naming;
 
@@ -26,14 +32,21 @@ static PyObject *decode(Text text) {
     return PyUnicode_DecodeUTF8((const char *)text.at, (Py_ssize_t)text.length, "surrogateescape");
 }
 
-static bool spells(PyObject *string, Text text) {
-    return string && PyUnicode_IS_ASCII(string) && PyUnicode_GET_LENGTH(string) == text.length &&
-           !memcmp(PyUnicode_DATA(string), text.at, (size_t)text.length);
+/* Takes over `string`, which was made from `text` and may be NULL. */
+static Known known(PyObject *string, Text text) {
+    uint8_t bits = 0;
+    for (int64_t i = 0; i < text.length; i++) bits |= text.at[i];
+    if (!string || bits >= 0x80) return (Known){string, {NULL, -1}};
+    return (Known){string, {(const uint8_t *)PyUnicode_AsUTF8AndSize(string, NULL), text.length}};
+}
+
+static bool spells(const Known *name, Text text) {
+    return name->string && name->ascii.length == text.length && !memcmp(name->ascii.at, text.at, (size_t)text.length);
 }
 
 static PyObject *field_of(Naming *naming, Text text) {
     for (int i = 0; i < naming->count; i++)
-        if (spells(naming->fields[i], text)) return Py_NewRef(naming->fields[i]);
+        if (spells(&naming->fields[i], text)) return Py_NewRef(naming->fields[i].string);
     PyObject *field = decode(text);
     for (int64_t i = 0; field && i < text.length; i++) {
         if (text.at[i] < 0x80 && (text.at[i] < 'A' || text.at[i] > 'Z')) continue;
@@ -45,14 +58,14 @@ static PyObject *field_of(Naming *naming, Text text) {
     if (field && naming->count < KNOWN_FIELDS) {
         /* Python 3.12 never frees an interned string, and only short names are sure to be few. */
         if (text.length <= 8) PyUnicode_InternInPlace(&field);
-        naming->fields[naming->count++] = Py_NewRef(field);
+        naming->fields[naming->count++] = known(Py_NewRef(field), text);
     }
     return field;
 }
 
 static void forget(Naming *naming) {
-    Py_XDECREF(naming->key);
-    for (int i = 0; i < naming->count; i++) Py_DECREF(naming->fields[i]);
+    Py_XDECREF(naming->key.string);
+    for (int i = 0; i < naming->count; i++) Py_DECREF(naming->fields[i].string);
 }
 
 /* Gives 1 with new references, or 0 if the name belongs to no sample, or -1 on an exception. */
@@ -75,13 +88,14 @@ static int split(Naming *naming, Text name, PyObject **key, PyObject **field) {
     }
     Text stem = {name.at, key_length(name)};
     if (stem.length < 0) return 0;
-    if (!spells(naming->key, stem)) {
-        Py_XDECREF(naming->key);
-        if (!(naming->key = decode(stem))) return -1;
+    if (!spells(&naming->key, stem)) {
+        Py_XDECREF(naming->key.string);
+        naming->key = known(decode(stem), stem);
+        if (!naming->key.string) return -1;
     }
     if (!(*field = field_of(naming, (Text){name.at + stem.length + 1, name.length - stem.length - 1})))
         return -1;
-    *key = Py_NewRef(naming->key);
+    *key = Py_NewRef(naming->key.string);
     return 1;
 }
 
@@ -106,7 +120,7 @@ static PyObject *value_of(const Walk *w, Entry *e, const Naming *naming, PyObjec
     if (e->content >= 0 && e->size <= SMALL)
         return PyBytes_FromStringAndSize((const char *)w->bytes + e->content, (Py_ssize_t)e->size);
     PyObject *value = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)e->size);
-    if (value) e->target = PyBytes_AS_STRING(value);
+    if (value) e->target = PyBytes_AsString(value);
     return value;
 }
 
@@ -114,11 +128,9 @@ static PyObject *value_of(const Walk *w, Entry *e, const Naming *naming, PyObjec
 static PyObject *new_member(PyObject *items[MEMBER_LENGTH]) {
     bool whole = true;
     for (int i = 0; i < MEMBER_LENGTH; i++) whole = whole && items[i];
-    PyObject *member = whole ? PyTuple_New(MEMBER_LENGTH) : NULL;
-    for (int i = 0; i < MEMBER_LENGTH; i++) {
-        if (member) PyTuple_SET_ITEM(member, i, items[i]);
-        else Py_XDECREF(items[i]);
-    }
+    PyObject *member =
+        whole ? PyTuple_Pack(MEMBER_LENGTH, items[0], items[1], items[2], items[3], items[4], items[5]) : NULL;
+    for (int i = 0; i < MEMBER_LENGTH; i++) Py_XDECREF(items[i]);
     if (member) PyObject_GC_UnTrack(member); /* It holds no containers, so the collector need not look. */
     return member;
 }
@@ -222,60 +234,69 @@ static PyObject *walk(PyObject *module, PyObject *args) {
     return result;
 }
 
-static inline PyObject *item(PyObject *members, Py_ssize_t i, int part) {
-    return PyTuple_GET_ITEM(PyTuple_GET_ITEM(members, i), part);
+/* The parts of a member that samples are made of, borrowed from its tuple. */
+typedef struct {
+    PyObject *tuple, *key, *field, *value;
+} Member;
+
+/* In the stable ABI only the first test is inline. */
+static inline bool is_string(PyObject *object) { return PyUnicode_CheckExact(object) || PyUnicode_Check(object); }
+
+static bool unpack(Member *member, PyObject *tuple) {
+    if ((PyTuple_CheckExact(tuple) || PyTuple_Check(tuple)) && Py_SIZE(tuple) == MEMBER_LENGTH) {
+        *member = (Member){tuple, PyTuple_GetItem(tuple, KEY), PyTuple_GetItem(tuple, FIELD),
+                           PyTuple_GetItem(tuple, VALUE)};
+        if (is_string(member->key) && is_string(member->field)) return true;
+    }
+    return PyErr_Format(PyExc_TypeError, "not a member: %R", tuple), false;
 }
 
 static inline bool same(PyObject *a, PyObject *b) { return a == b || !PyUnicode_Compare(a, b); }
 
-/* The fields of members [first, last): the object `previous` itself where they are the same. */
-static PyObject *shape_of(PyObject *members, Py_ssize_t first, Py_ssize_t last, PyObject *previous) {
-    bool repeats = previous && PyTuple_GET_SIZE(previous) == last - first;
-    for (Py_ssize_t i = first; repeats && i < last; i++)
-        repeats = same(PyTuple_GET_ITEM(previous, i - first), item(members, i, FIELD));
-    if (repeats) return Py_NewRef(previous);
-    PyObject *shape = PyTuple_New(last - first);
-    for (Py_ssize_t i = first; shape && i < last; i++)
-        PyTuple_SET_ITEM(shape, i - first, Py_NewRef(item(members, i, FIELD)));
+static bool have_same_fields(const Member *a, const Member *b, Py_ssize_t count) {
+    while (count && same(a->field, b->field)) a++, b++, count--;
+    return !count;
+}
+
+static PyObject *shape_of(const Member *members, Py_ssize_t count) {
+    PyObject *shape = PyTuple_New(count);
+    for (Py_ssize_t i = 0; shape && i < count; i++) PyTuple_SetItem(shape, i, Py_NewRef(members[i].field));
     return shape;
 }
 
-static PyObject *sample_of(PyObject *members, Py_ssize_t first, Py_ssize_t last, PyObject *url) {
+static PyObject *sample_of(const Member *members, Py_ssize_t count, PyObject *url) {
     PyObject *sample = PyDict_New();
     if (!sample) return NULL;
-    int failed = PyDict_SetItem(sample, key_name, item(members, first, KEY)) || PyDict_SetItem(sample, url_name, url);
-    for (Py_ssize_t i = first; !failed && i < last; i++) {
-        PyObject *value = item(members, i, VALUE);
-        if (value != Py_None) failed = PyDict_SetItem(sample, item(members, i, FIELD), value);
-    }
+    int failed = PyDict_SetItem(sample, key_name, members->key) || PyDict_SetItem(sample, url_name, url);
+    for (Py_ssize_t i = 0; !failed && i < count; i++)
+        if (members[i].value != Py_None) failed = PyDict_SetItem(sample, members[i].field, members[i].value);
     if (failed) Py_CLEAR(sample);
     return sample;
 }
 
-static PyObject *grouped(PyObject *members, PyObject *url, PyObject *end) {
-    PyObject *shape = NULL, *result = NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(members), first = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *member = PyTuple_GET_ITEM(members, i);
-        if (!PyTuple_Check(member) || PyTuple_GET_SIZE(member) != MEMBER_LENGTH ||
-            !PyUnicode_Check(item(members, i, KEY)) || !PyUnicode_Check(item(members, i, FIELD)))
-            return PyErr_Format(PyExc_TypeError, "not a member: %R", member);
-    }
+static PyObject *grouped(const Member *members, Py_ssize_t count, PyObject *url, PyObject *end) {
     PyObject *samples = PyList_New(0), *keys = PyList_New(0), *cursors = PyList_New(0), *shapes = PyList_New(0);
+    PyObject *shape = NULL, *result = NULL;
     bool failed = !samples || !keys || !cursors || !shapes;
+    Py_ssize_t first = 0;
     for (Py_ssize_t last = 1; !failed && last <= count; last++) {
-        PyObject *key = item(members, first, KEY);
-        if (last < count ? same(key, item(members, last, KEY)) : end == Py_None) continue;
-        PyObject *sample = sample_of(members, first, last, url);
-        shape = sample ? shape_of(members, first, last, shape) : NULL; /* Then kept alive by `shapes`. */
-        failed = !shape || PyList_Append(samples, sample) || PyList_Append(keys, key) ||
-                 PyList_Append(cursors, last < count ? item(members, last, START) : end) ||
+        const Member *own = members + first;
+        if (last < count ? same(own->key, members[last].key) : end == Py_None) continue;
+        Py_ssize_t size = last - first;
+        /* Neighbours with the same fields share a shape. */
+        if (!shape || Py_SIZE(shape) != size || !have_same_fields(own - size, own, size)) {
+            Py_XDECREF(shape);
+            shape = shape_of(own, size);
+        }
+        PyObject *sample = shape ? sample_of(own, size, url) : NULL;
+        failed = !sample || PyList_Append(samples, sample) || PyList_Append(keys, own->key) ||
+                 PyList_Append(cursors, last < count ? PyTuple_GetItem(members[last].tuple, START) : end) ||
                  PyList_Append(shapes, shape);
         Py_XDECREF(sample);
-        Py_XDECREF(shape);
         first = last;
     }
     if (!failed) result = Py_BuildValue("OOOOn", samples, keys, cursors, shapes, first);
+    Py_XDECREF(shape);
     Py_XDECREF(samples);
     Py_XDECREF(keys);
     Py_XDECREF(cursors);
@@ -284,11 +305,17 @@ static PyObject *grouped(PyObject *members, PyObject *url, PyObject *end) {
 }
 
 static PyObject *group(PyObject *module, PyObject *args) {
-    PyObject *list, *url, *end;
+    PyObject *list, *url, *end, *result = NULL;
     if (!PyArg_ParseTuple(args, "O!UO", &PyList_Type, &list, &url, &end)) return NULL;
-    PyObject *members = PyList_AsTuple(list); /* No other thread can change a tuple. */
-    PyObject *result = members ? grouped(members, url, end) : NULL;
-    Py_XDECREF(members);
+    PyObject *held = PyList_AsTuple(list); /* No other thread can change a tuple. */
+    if (!held) return NULL;
+    Py_ssize_t count = Py_SIZE(held), read = 0;
+    Member *members = PyMem_New(Member, (size_t)count);
+    while (members && read < count && unpack(&members[read], PyTuple_GetItem(held, read))) read++;
+    if (!members) PyErr_NoMemory();
+    else if (read == count) result = grouped(members, count, url, end);
+    PyMem_Free(members);
+    Py_DECREF(held);
     return result;
 }
 
@@ -296,7 +323,7 @@ static PyObject *split_name(PyObject *module, PyObject *name) {
     PyObject *raw = PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape"), *key, *field;
     if (!raw) return NULL;
     Naming naming = {.rule = Py_None};
-    int found = split(&naming, (Text){(uint8_t *)PyBytes_AS_STRING(raw), PyBytes_GET_SIZE(raw)}, &key, &field);
+    int found = split(&naming, (Text){(uint8_t *)PyBytes_AsString(raw), PyBytes_Size(raw)}, &key, &field);
     forget(&naming);
     Py_DECREF(raw);
     return found < 0 ? NULL : found ? Py_BuildValue("NN", key, field) : Py_NewRef(Py_None);

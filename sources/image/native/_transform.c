@@ -90,9 +90,9 @@ static int to_scaling(PyObject *pair, void *address) {
 }
 
 static int to_program(PyObject *bytes, void *address) {
-    if (!PyBytes_Check(bytes) || PyBytes_GET_SIZE(bytes) < 3 * (Py_ssize_t)sizeof(double)) return wrong("not a program");
-    const double *program = *(const double **)address = (const double *)PyBytes_AS_STRING(bytes);
-    return program[1] * sizeof(double) == PyBytes_GET_SIZE(bytes) || wrong("not a program");
+    if (!PyBytes_Check(bytes) || PyBytes_Size(bytes) < 3 * (Py_ssize_t)sizeof(double)) return wrong("not a program");
+    const double *program = *(const double **)address = (const double *)PyBytes_AsString(bytes);
+    return program[1] * sizeof(double) == PyBytes_Size(bytes) || wrong("not a program");
 }
 
 /* Without `images`, only the program and the salt are read. */
@@ -102,7 +102,7 @@ static int read_view(View *view, PyObject *tuple, Py_ssize_t images) {
     if (!PyArg_ParseTuple(tuple, "O&K|OO", to_program, &view->program, &salt, &array, &scaling)) return 0;
     view->salt = salt;
     if (!images) return 1;
-    if (PyTuple_GET_SIZE(tuple) != 4) return wrong("a view needs an output");
+    if (PyTuple_Size(tuple) != 4) return wrong("a view needs an output");
     int floats = scaling != Py_None;
     if ((floats && !to_scaling(scaling, &view->scaling)) || PyObject_GetBuffer(array, &view->out, PyBUF_CONTIG) < 0)
         return 0;
@@ -115,12 +115,12 @@ static int read_view(View *view, PyObject *tuple, Py_ssize_t images) {
 }
 
 static int begin_task(Task *task, PyObject *views, Py_ssize_t images) {
-    int count = (int)PyTuple_GET_SIZE(views);
+    int count = (int)PyTuple_Size(views);
     task->views = calloc(count + 1, sizeof(View)), task->draws = malloc((count + 1) * sizeof(Draw));
     task->last_patch = &task->patches;
     if (!task->views || !task->draws) return PyErr_NoMemory(), 0;
     for (task->view_count = count; count--;)
-        if (!read_view(&task->views[count], PyTuple_GET_ITEM(views, count), images)) return 0;
+        if (!read_view(&task->views[count], PyTuple_GetItem(views, count), images)) return 0;
     return 1;
 }
 
@@ -169,12 +169,12 @@ static PyObject *py_run(PyObject *module, PyObject *args) {
                           &task.canvas.most_pixels, &task.decodes_jpeg))
         return NULL;
     task.decodes_jpeg &= libjpeg.version != 0;
-    Py_ssize_t count = PyTuple_GET_SIZE(images), read = 0;
+    Py_ssize_t count = PyTuple_Size(images), read = 0;
     Input *inputs = calloc(count + 1, sizeof(Input));
     if (!inputs) PyErr_NoMemory();
     else if (seeds.len != count * 8) wrong("each image needs a seed");
     else if (begin_task(&task, views, count)) {
-        while (read < count && read_input(&inputs[read], PyTuple_GET_ITEM(images, read))) read++;
+        while (read < count && read_input(&inputs[read], PyTuple_GetItem(images, read))) read++;
         if (read == count) {
             Py_BEGIN_ALLOW_THREADS
             for (Py_ssize_t image = 0; image < count; image++)
