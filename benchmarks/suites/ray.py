@@ -121,9 +121,7 @@ def run(bench: Bench) -> Iterator[Table]:
     job = Job("deit", data, window=min(1000, data.count // 2), workers=0)
     local, on_ray = bench.call(deit, job, bench.rounds, 1 if bench.quick else 2000)
     table = Table("ray-trainer", "The trainer's own CPU time for a sample of the DeiT recipe", "µs", "a local pool")
-    table.method = (
-        "two workers, indexed shards; Ray's own threads in the trainer count, and the cluster's processes do not"
-    )
+    table.method = "two workers, indexed shards; Ray's threads in the trainer count, and the cluster's processes do not"
     table.add("on Ray", on_ray)
     table.add("a local pool", local)
     table.require("on Ray / a local pool", table.ratio("on Ray", "a local pool"), at_most=0.1)

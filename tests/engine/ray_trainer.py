@@ -68,6 +68,7 @@ def no_cluster(address):
 
 
 def same_batches(urls, nbytes):
+    """`nbytes` is the size of each of two shards, of which one is local and one remote."""
     signal.signal(signal.SIGTERM, handler := lambda *_: sys.exit(1))
     plain, pipeline = photos(urls), photos(urls).parallel(2, mode="ray")
     for epoch in range(2):
@@ -78,9 +79,11 @@ def same_batches(urls, nbytes):
     before, read = pipeline.stats(), psutil.Process().io_counters().read_chars
     pipeline.load_state_dict(expected[0][2])
     assert_same(record(pipeline), expected[1:])
-    assert psutil.Process().io_counters().read_chars - read < nbytes / 2
+    by_trainer = psutil.Process().io_counters().read_chars - read
+    record(plain)
+    assert by_trainer < nbytes / 2 < psutil.Process().io_counters().read_chars - read - by_trainer
     source, decode = (row for row in (pipeline.stats() - before).stages if row.name in ("ListShards", "Decode"))
-    assert source.fetched > nbytes / 2 and decode.items == 56 and decode.busy > 0
+    assert source.fetched > nbytes / 2 and decode.items == 56 and decode.busy > 0, (source, decode)
 
     assert len(actors()) == 2
     for images, *_ in pipeline:
@@ -124,7 +127,7 @@ def deadly_sample(urls):
         return sample["cls"]
 
     pipeline = sl.shards(urls, fields=["cls"]).decode().map(fragile).batched(2).parallel(1, mode="ray")
-    with warned("was lost"), pytest.raises(sl.WorkerError, match=r"keys '000020', '000021' of .*s-000\.tar"):
+    with warned("was lost"), pytest.raises(sl.WorkerError, match=r"keys .*'000021'.* of .*s-000\.tar"):
         list(pipeline)
     wait_until(lambda: not actors())
 

@@ -14,9 +14,10 @@ pytest.importorskip("ray")
 
 import local_ray
 import psutil
+from faulty_http import serve
 from shardsets import make_shards
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +58,12 @@ def trainer(cluster):
 
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory):
-    return make_shards(tmp_path_factory.mktemp("ray"), [40, 24], images=True, filler=50_000)
+    return make_shards(tmp_path_factory.mktemp("ray"), [32, 32], images=True, filler=50_000)
 
 
 def test_batches_states_and_stats_while_the_workers_read_and_a_break_leaves_nothing(trainer, urls):
-    trainer("same_batches", urls, sum(map(os.path.getsize, urls)))
+    with serve(Path(urls[1]).parent) as server:
+        trainer("same_batches", [urls[0], f"{server.url}/s-001.tar"], os.path.getsize(urls[0]))
 
 
 def test_a_node_with_other_files_of_the_same_name_is_sent_bytes(trainer, tmp_path):

@@ -147,9 +147,7 @@ class OnRay(Remote):
     def _post(self, function: Callable[..., None], *arguments: Any) -> None:
         def job(_: int) -> None:
             if not self._ray.is_initialized():  # Any call would now start a cluster.
-                raise WorkerError(
-                    "ray.shutdown() was called while parallel() had workers on Ray. Close the pipeline first."
-                )
+                raise WorkerError("ray.shutdown() was called while parallel() was at work. Close the pipeline first.")
             if not self.failure:
                 function(*arguments)
                 self._dispatch()
@@ -162,12 +160,13 @@ class OnRay(Remote):
 
         def heard(future: Future[Any], _: Any) -> None:  # Ray drops an answer that has no reference.
             if self._workers.get(worker.number) is not worker:
-                return None
+                return
             if (error := future.exception()) is not None:
-                return self._lose(worker, error)
-            if isinstance(answer := future.result(), Failure):
+                self._lose(worker, error)
+            elif isinstance(answer := future.result(), Failure):
                 raise WorkerError(f"Worker {worker.number} of parallel() on Ray {answer.what}") from answer.cause
-            function(answer)
+            else:
+                function(answer)
 
         held = [reference]
         reference.future().add_done_callback(lambda future: self._post(heard, future, held.pop()))
@@ -266,25 +265,31 @@ class OnRay(Remote):
         return best if best and len(best.running) < (1 if request.losses else _DEPTH) else None
 
     def _send(self, worker: _Worker, request: _Request) -> None:
-        parts = {(at.origin.catalog_id, at.part): at.catalog for at in places.addresses_in(request.items)}
+        addresses = places.addresses_in(request.items)
+        parts = {(at.origin.catalog_id, at.part): at.catalog for at in addresses if at.catalog}
+        new = {name: catalog for (name, _), catalog in parts.items() if name not in worker.catalogs}
+        try:
+            references = {name: self._stored(catalog) for name, catalog in new.items() if name not in worker.blind}
+        except (pickle.PicklingError, TypeError, UsageError) as error:
+            references = {}
+            self._give_up_places(worker, set(new), cause_of(error))
+        worker.catalogs.update(references)
         if any(name in worker.blind for name, _ in parts):
             self._fetch_here(request)
             parts = {}
-        new, stamps = {}, {}
+        stamps = {catalog.urls[part]: self._stamp(catalog.urls[part]) for (_, part), catalog in parts.items()}
         try:
-            for (name, part), catalog in parts.items():
-                if catalog and name not in worker.catalogs:
-                    if name not in self._catalogs:
-                        self._catalogs[name] = catalog, self._ray.put(Message.of(catalog, _LendingPickler))
-                    new[name] = self._catalogs[name][1]
-                    worker.catalogs.add(name)
-                if catalog:
-                    stamps[catalog.urls[part]] = self._stamp(catalog.urls[part])
             message = Message.of((request.program, request.items, stamps))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+        except Exception as error:
             raise UsageError(f"An item cannot be sent to a worker on Ray: {cause_of(error)}.") from error
         worker.running.append(request)
-        self._then(worker, worker.handle.answer.remote(message, new), partial(self._answered, worker, [request]))
+        self._then(worker, worker.handle.answer.remote(message, references), partial(self._answered, worker, [request]))
+
+    def _stored(self, catalog: Catalog) -> Any:
+        """The catalog's reference in the object store. The catalog is kept too, so that no other gets its id."""
+        if id(catalog) not in self._catalogs:
+            self._catalogs[id(catalog)] = catalog, self._ray.put(Message.of(catalog, _LendingPickler))
+        return self._catalogs[id(catalog)][1]
 
     def _stamp(self, url: str) -> Any:
         if (key := (self.pass_number, url)) not in self._stamps:
@@ -300,7 +305,8 @@ class OnRay(Remote):
         worker.running.remove(request := held.pop())
         answer = message.opened(lambda size: self._buffers.take((size,)))
         if isinstance(answer, str):
-            return self._refused(worker, request, answer)
+            self._refused(worker, request, answer)
+            return
         if size := len(request.items):
             stage, each = _last_stage(request.program), (request.items.nbytes + message.nbytes) / size
             self._item_bytes[stage] = max(each, self._item_bytes.get(stage, 0) * 0.9)
@@ -312,13 +318,16 @@ class OnRay(Remote):
         names = {address.origin.catalog_id for address in places.addresses_in(request.items)}
         self._fetch_here(request)
         if not any(fetch.errors for fetch in request.fetches or ()):
-            worker.blind |= names
-            self._warn_once(
-                "blind",
-                f"A worker on Ray cannot read what the trainer can ({complaint.rstrip('.')}), so the trainer reads its "
-                "samples and sends their bytes. To spare it that, put the data where every node can read it.",
-            )
+            self._give_up_places(worker, names, complaint)
         self._waiting.appendleft(request)
+
+    def _give_up_places(self, worker: _Worker, catalogs: set[int], cause: str) -> None:
+        worker.blind |= catalogs
+        self._warn_once(
+            "blind",
+            f"A worker on Ray cannot read what the trainer can ({cause.rstrip('.')}), so the trainer reads its samples "
+            "and sends their bytes. To spare it that, put the data where every node can read it.",
+        )
 
 
 def _last_stage(program: Program) -> int:
