@@ -212,13 +212,14 @@ class GCS:
 def gcs() -> Iterator[GCS]:
     """Run gcp-storage-emulator, with one empty bucket.
 
-    Meanwhile gcsfs asks for no bucket's layout, which it would do over gRPC and not of this server.
+    Meanwhile gcsfs asks no other host: not for a bucket's layout, the instance's metadata or a token's expiry.
     """
     if not (folder := ROOT / ".tools/gcs-emulator").is_dir():
         raise FileNotFoundError(f"The emulator of GCS is not in {folder}. `make test-s3` installs it.")
     (port,) = free_ports(1)
     server = GCS(f"http://127.0.0.1:{port}")
-    plain = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "NO_GCE_CHECK": "true"}
+    plain = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "NO_GCE_CHECK": "true", "FETCH_RAW_TOKEN_EXPIRY": "false"}
+    plain["GCSFS_NO_TELEMETRY"] = "true"
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, plain):
         command = [sys.executable, str(ROOT / "tests/gcs_emulator.py"), str(port), server.bucket]
         env = {"HOME": home, "PYTHONPATH": str(folder)}

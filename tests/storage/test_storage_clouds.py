@@ -12,8 +12,8 @@ from urllib.parse import parse_qs, quote
 
 import pytest
 from relay import relayed
-from servers import azurite, free_ports, gcs, seaweedfs
-from storage_kit import KB, MB, report, small
+from servers import azurite, gcs
+from storage_kit import KB, MB, WAYS, report, requests_for_ranges, small
 
 import shardline as sl
 from shardline.sources.errors import NotFoundError, ReadError, UsageError
@@ -34,12 +34,6 @@ def google():
 @pytest.fixture(scope="module")
 def azure():
     with azurite() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def amazon():
-    with seaweedfs() as server:
         yield server
 
 
@@ -93,19 +87,9 @@ def test_shards_are_written_and_read_whole_or_lazily(cloud):
     assert contents(lazy) == SAMPLES
 
 
-@pytest.mark.parametrize("cloud", ["amazon", "google", "azure"], indirect=True)
-@pytest.mark.parametrize("how", ["in turn", "at once", "stream"])
-def test_n_ranges_cost_at_most_two_more_requests(cloud, relay, how):
-    url = cloud.put("ranges.bin", data := DATA[: 256 * KB] * 4)
-    ranges = [(at, at + 64 * KB) for at in range(0, MB, 64 * KB)]
-    with small(relay.options) as storage:
-        if how == "in turn":
-            found = [storage.read(url, *span) for span in ranges]
-        elif how == "at once":
-            found = storage.read_ranges(url, ranges, storage.seen(url))
-        else:
-            found = [storage.read(url)]
-    assert b"".join(found) == data and len(relay.requests) <= len(ranges) + 2
+@pytest.mark.parametrize("how", WAYS)
+def test_n_ranges_cost_at_most_two_more_requests(cloud, how):
+    assert requests_for_ranges(cloud, 16, how) <= 18
 
 
 @pytest.mark.parametrize("dropped", [(), ("x-goog-generation",)], ids=["direct", "without the generation"])
@@ -124,6 +108,7 @@ def test_a_replaced_object_raises(cloud, relay, dropped):
                 action()
 
 
+@pytest.mark.filterwarnings("ignore:.*is not cached")
 def test_content_encoding_gzip(cloud, relay, tmp_path):
     text = DATA.hex().encode()
     url, named = (cloud.put(f"gzip/{name}", gzip.compress(text, mtime=0), "gzip") for name in ("a.txt", "b.txt.gz"))
@@ -249,23 +234,22 @@ def signed(azure, hours):
 
 def test_no_secret_reaches_a_message(azure, google):
     url, wrong = azure.put("secret/a.tar", b"a"), base64.b64encode(b"a wrong key of the account").decode()
-    nobody = replace(azure, endpoint=f"http://127.0.0.1:{free_ports(1)[0]}")
-    cases = [
-        (url, replace(azure, key=wrong).options, wrong),
-        (url, *signed(azure, -1)),
-        (url, *signed(nobody, 1)),
-        (url, {"connection_string": f"nonsense;AccountKey={wrong}"}, wrong),
-        (f"{url}?sv=1&sig={wrong}", azure.options, wrong),
-    ]
-    with relayed(google) as relay:
-        relay.fault = lambda _: 403
-        cases.append((f"{google.url}/a.tar", relay.options | {"token": "ya29.a-secret"}, "ya29.a-secret"))
-        for address, options, secret in cases:
+    with relayed(azure) as broken, relayed(google) as refusing:
+        broken.fault = lambda _: "lose"
+        refusing.fault = lambda request: 403 if request.headers["Authorization"] == "Bearer a-secret" else None
+        cases = [
+            (url, replace(azure, key=wrong).options, wrong, "403"),
+            (url, *signed(azure, -1), "403"),
+            (url, *signed(replace(azure, endpoint=f"http://{broken.address}"), 1), "Gave up"),
+            (url, {"connection_string": f"nonsense;AccountKey={wrong}"}, wrong, "refused its settings"),
+            (f"{url}?sv=1&sig={wrong}", azure.options, wrong, "with a sas_token"),
+            (f"{google.url}/a.tar", refusing.options | {"token": "a-secret"}, "a-secret", "403"),
+        ]
+        for address, options, secret, message in cases:
             with small(options, deadline=0) as storage:
                 for action in (storage.read, storage.exists, storage.listdir):
-                    with pytest.raises((ReadError, UsageError)) as caught:
+                    with pytest.raises((ReadError, UsageError), match=message) as caught:
                         action(address)
-                    assert not isinstance(caught.value, NotFoundError)
                     assert not any(form in report(caught.value) for form in (secret, quote(secret), quote(secret, "")))
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from faulty_http import serve
 from servers import S3, nginx, seaweedfs
-from storage_kit import MB, fetch_threads, put, report, small
+from storage_kit import MB, WAYS, fetch_threads, put, report, requests_for_ranges, small
 
 from shardline.sources.errors import NotFoundError, ReadError
 from shardline.sources.storage import Storage
@@ -61,6 +61,12 @@ def test_s3_reads_lists_and_caches(s3, tmp_path):
     for downloaded in (len(DATA), 0):
         with small(s3.options, tmp_path) as storage:
             assert storage.read(urls[0]) == DATA and storage.counters["bytes"] == downloaded
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("how", WAYS)
+def test_s3_n_ranges_cost_at_most_two_more_requests(s3, how):
+    assert requests_for_ranges(s3, 16, how) <= 18
 
 
 @pytest.mark.s3
