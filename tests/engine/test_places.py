@@ -96,6 +96,7 @@ def test_places_give_the_same_items_and_states(without_ray, data, name):
     assert record(pipeline) == record(plain) != []
 
 
+@pytest.mark.filterwarnings("ignore:The 2 ranks may end")
 def test_places_go_on_at_another_world_size(without_ray, data):
     def rest(finish):
         def rank(number, size):
