@@ -19,7 +19,16 @@ RELEASE := b23dcc2
 RELEASED := .tools/released-$(RELEASE)
 MAKERS := $(patsubst requirements/%.txt,.tools/%,$(wildcard requirements/makers-*.txt))
 
-.PHONY: help demo test test-s3 test-trainers test-slow test-cuda check format bench reference clean
+# Wheels are built on Linux for x86-64, where GCC also compiles for ARM. Both compile against glibc 2.28.
+CONDA := micromamba create --quiet --yes --channel conda-forge
+WHEEL_TOOLS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.tools/wheels/.installed)
+
+OLDEST_TESTS := $(CORE_TESTS) -k 'not decoding_on_the_device' tests/config/test_config_building.py \
+	$(patsubst %,tests/engine/test_%.py,dataloader epoch_properties golden to_device) \
+	$(patsubst %,tests/formats/test_%.py,csv table_formats token_files)
+FREE_THREADED_TESTS := $(CORE_TESTS) $(patsubst %,tests/engine/test_%.py,golden on_error state)
+
+.PHONY: help demo test test-s3 test-trainers test-slow test-oldest test-free-threaded test-cuda check format wheels bench reference clean
 
 help:  ## List the targets
 	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -30,19 +39,26 @@ demo: $(VENV)/.demo  ## Pack real images, then train on them from disk and over 
 test: $(VENV)/.test $(RELEASED)  ## Run the tests that need no server or framework
 	$(PYTEST) $(SPREAD) $(ARGS)
 
-test-s3: $(VENV)/.test .tools/seaweedfs  ## Test against nginx and SeaweedFS
+test-s3: $(VENV)/.test .tools/seaweedfs .tools/azurite/.installed .tools/gcs-emulator  ## Test against nginx, SeaweedFS and the emulators of GCS and Azure
 	@command -v nginx >/dev/null || test -x /usr/sbin/nginx || { $(APT) nginx-light; }
 	$(PYTEST) -m s3 $(ARGS)
 
 test-trainers: $(VENV)/.trainers  ## Test inside Lightning, Accelerate, Trainer, Ray Train, open_clip and timm
 	$(PYTEST) -m trainers $(ARGS)
 
-test-slow: $(VENV)/.slow $(RELEASED) .tools/img2dataset/.installed $(MAKERS)  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and a fresh wheel
+test-slow: $(VENV)/.slow $(RELEASED) .tools/img2dataset/.installed $(MAKERS) $(WHEEL_TOOLS)  ## Test more seeds, whole training runs, Ray, img2dataset, a browser, ARM and the wheels
 	@command -v chromium >/dev/null || { $(APT) chromium; }
 	@command -v ffmpeg >/dev/null || { $(APT) ffmpeg; }
 	@test "$$(uname -m)" != x86_64 || { command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null || \
 		{ $(APT) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; }
 	$(PYTEST) $(SPREAD) -m slow $(ARGS)
+
+test-oldest: .tools/oldest/.built  ## Test the core on the oldest Python, torch and libraries that are supported
+	PYTHONDONTWRITEBYTECODE= $(<D)/bin/python -m pytest -q $(SPREAD) $(OLDEST_TESTS) $(ARGS)
+
+test-free-threaded: .tools/free-threaded/.built  ## Test the engine on a Python without the GIL
+	PYTHONPATH=$(CURDIR)/tests/pythons/stand_ins PYTHONDONTWRITEBYTECODE= \
+		$(<D)/bin/python -m pytest -q $(SPREAD) $(FREE_THREADED_TESTS) $(ARGS)
 
 test-cuda: $(VENV)/.test  ## Test on a GPU
 	$(PYTEST) -m cuda $(ARGS)
@@ -55,6 +71,10 @@ check: $(VENV)/.trainers  ## Run ruff on all code, and strict mypy on the source
 format: $(VENV)/.test  ## Format the code
 	$(BIN)/ruff check --fix --quiet . || true
 	$(BIN)/ruff format .
+
+wheels: $(WHEEL_TOOLS)  ## Build the sdist and audited manylinux wheels for x86-64 and ARM, in dist/
+	@test -n "$(WHEEL_TOOLS)" || { echo "This needs Linux on x86-64. For this machine alone: pip wheel --no-deps ."; exit 1; }
+	.tools/wheels/audit/bin/python .ci/build_wheels.py $(ARGS)
 
 bench: $(VENV)/.bench  ## Measure beside the rivals. ARGS="--help" lists the options
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -113,3 +133,42 @@ $(RELEASED): | $(VENV)/.test
 .tools/seaweedfs:
 	@command -v micromamba >/dev/null || { echo "SeaweedFS comes from conda-forge: install micromamba first."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+.tools/azurite/.installed:
+	@{ command -v npm && node -e 'process.exit(+(parseInt(process.versions.node) < 20))'; } >/dev/null || \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.tools/node --channel conda-forge 'nodejs>=20,<23'
+	PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm install --prefix $(@D) --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
+	@touch $@
+
+.tools/gcs-emulator: | $(BIN)/python
+	$(PIP) --target $@ gcp-storage-emulator==2026.7.19
+
+.tools/wheels/.installed: requirements/wheels.txt
+	@command -v micromamba >/dev/null || { echo "The compilers come from conda-forge: install micromamba first."; exit 1; }
+	rm -rf $(@D)
+	$(CONDA) --prefix $(CURDIR)/$(@D)/gcc gcc_impl_linux-64=14.3 sysroot_linux-64=2.28 \
+		gcc_impl_linux-aarch64=14.3 sysroot_linux-aarch64=2.28 actionlint=1.7
+	set -e; for pair in cp310:3.10.*=*_cpython abi3:3.11.*=*_cpython cp314t:3.14.*=*_cp314t; do \
+		$(CONDA) --prefix $(CURDIR)/$(@D)/$${pair%:*}-x86_64 "python=$${pair#*:}" "setuptools>=77"; \
+		CONDA_OVERRIDE_GLIBC=2.28 $(CONDA) --prefix $(CURDIR)/$(@D)/$${pair%:*}-aarch64 --platform linux-aarch64 \
+			--no-deps "python=$${pair#*:}"; \
+	done
+	$(PYTHON) -m venv $(@D)/audit
+	$(@D)/audit/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+CONDA_oldest := python=3.10 'pytorch=2.4.0=cpu_generic*' 'torchvision=0.19.0=cpu*' numpy=1.24
+CONDA_free-threaded := python-freethreading=3.14
+
+.tools/oldest/.installed .tools/free-threaded/.installed: .tools/%/.installed: requirements/%.txt
+	@command -v micromamba >/dev/null || { echo "This Python comes from conda-forge: install micromamba first."; exit 1; }
+	rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge $(CONDA_$*) pip
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --prefer-binary -r $<
+	@touch $@
+
+# Built from a copy, so that nothing is written into the tree. A folder changes when a file leaves it.
+.tools/oldest/.built .tools/free-threaded/.built: %/.built: %/.installed pyproject.toml setup.py $(FILES) $(sort $(dir $(FILES)))
+	rm -rf $*/tree && mkdir $*/tree
+	@tar -c pyproject.toml setup.py MANIFEST.in README.md LICENSE pipeline/py.typed $(FILES) | tar -x -C $*/tree
+	$*/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --force-reinstall $*/tree
+	@rm -rf $*/tree && touch $@
