@@ -99,7 +99,7 @@ def _toml(text: str) -> Any:
     except toml.TOMLDecodeError as error:
         problem, _, place = str(error).rpartition(" (at ")
         line = re.search(r"line (\d+)", place)
-        if problem.startswith("Cannot overwrite"):
+        if problem.startswith(("Cannot overwrite", "Can not overwrite")):
             problem = "its key appears twice"
         number = int(line[1]) if line else text.rstrip().count("\n") + 1
         raise _malformed("TOML", text, number, problem, _TOML_CAUSES) from None

@@ -9,7 +9,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context, copy_context
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from shardline.stages.base.values import fingerprint, size_of
 # A generator is long if it gives more items or bytes than these. States rest on them.
 SHORT_ITEMS, _SHORT_BYTES = 1024, 16 << 20
 _MOST_LEFT_BEHIND = 128
+_OLD_NUMPY = np.__version__.startswith("1.")  # Its error state belongs to the thread, not to the context.
 
 _left_behind = OrderedDict[int, "Flow"]()
 _numbers = count()
@@ -52,6 +53,7 @@ class Flow:
         self._items, self.scope, self.given, self._mark = items, scope, 0, np.zeros(1, np.uint64)
         self._ahead: list[Any] = []
         self._error: Exception | None = None
+        self._numpy_errors = np.geterr()
 
     def __del__(self) -> None:
         with suppress(RuntimeError):  # A generator that is dropped leaves its `with` blocks in their own context.
@@ -61,7 +63,8 @@ class Flow:
         """The next items. An error is raised only after those that came before it."""
         before = self._outside or _modes()
         try:
-            return self._context.run(self._take, most, room)
+            with np.errstate(**self._numpy_errors):
+                return self._context.run(self._take, most, room)
         finally:
             if before and _modes()[0] != before[0]:  # It has left a block that it entered under other modes.
                 sys.modules["torch"].set_grad_enabled(before[0])
@@ -91,7 +94,7 @@ class Flow:
     def _marked(self, fingerprints: Iterable[int]) -> Seeds:
         own = np.fromiter(fingerprints, np.uint64)
         marks = np.cumsum(np.concatenate([self._mark, spread(own, np.arange(self.given, self.given + len(own)))]))
-        self.given, self._mark = self.given + len(own), marks[-1:]
+        self.given, self._mark, self._numpy_errors = self.given + len(own), marks[-1:], np.geterr()
         return marks[1:]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +125,8 @@ def begun(results: Iterable[Any], scope: Scope, passed: int) -> list[Any] | Flow
     """
     if isinstance(results, Sized):
         return list(results)
-    return (context := copy_context()).run(_begun, results, scope, passed, context)
+    with np.errstate(**np.geterr()) if _OLD_NUMPY else nullcontext():
+        return (context := copy_context()).run(_begun, results, scope, passed, context)
 
 
 def _begun(results: Iterable[Any], scope: Scope, passed: int, context: Context) -> list[Any] | Flow:
