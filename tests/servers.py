@@ -209,18 +209,28 @@ class GCS:
 
 
 @contextmanager
-def gcs() -> Iterator[GCS]:
-    """Run gcp-storage-emulator, with one empty bucket.
+def only_loopback() -> Iterator[None]:
+    """Keep gcsfs and adlfs, also in new processes, from asking a proxy, the instance's metadata or Google."""
+    plain = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "GCSFS_NO_TELEMETRY": "true", "NO_GCE_CHECK": "true"}
+    plain |= {"FETCH_RAW_TOKEN_EXPIRY": "false", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    with mock.patch.dict(os.environ, plain):
+        import fsspec
+        from gcsfs.core import GCSFileSystem
 
-    Meanwhile gcsfs asks no other host: not for a bucket's layout, the instance's metadata or a token's expiry.
-    """
+        # If gcsfs was imported earlier, its default class is the one that asks for a bucket's layout by gRPC.
+        for protocol in ("gs", "gcs"):
+            fsspec.register_implementation(protocol, GCSFileSystem, clobber=True)
+        yield
+
+
+@contextmanager
+def gcs() -> Iterator[GCS]:
+    """Run gcp-storage-emulator, with one empty bucket."""
     if not (folder := ROOT / ".tools/gcs-emulator").is_dir():
         raise FileNotFoundError(f"The emulator of GCS is not in {folder}. `make test-s3` installs it.")
     (port,) = free_ports(1)
     server = GCS(f"http://127.0.0.1:{port}")
-    plain = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "NO_GCE_CHECK": "true", "FETCH_RAW_TOKEN_EXPIRY": "false"}
-    plain["GCSFS_NO_TELEMETRY"] = "true"
-    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, plain):
+    with tempfile.TemporaryDirectory() as home, only_loopback():
         command = [sys.executable, str(ROOT / "tests/gcs_emulator.py"), str(port), server.bucket]
         env = {"HOME": home, "PYTHONPATH": str(folder)}
         with _running(command, home, env, lambda: socket.create_connection(("127.0.0.1", port)).close()):
@@ -268,7 +278,7 @@ def azurite() -> Iterator[Azure]:
     (port,) = free_ports(1)
     server = Azure(f"http://127.0.0.1:{port}", base64.b64encode(secrets.token_bytes(32)).decode())
     node = shutil.which("node", path=ROOT / ".tools/node/bin") or _program("node", ROOT / ".tools/node/bin")
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, only_loopback():
         command = [
             *(node, str(script), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--location", home),
             *("--disableTelemetry", "--skipApiVersionCheck", "--silent"),

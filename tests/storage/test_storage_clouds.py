@@ -232,18 +232,26 @@ def signed(azure, hours):
     return {"connection_string": text}, parse_qs(token)["sig"][0]
 
 
-def test_no_secret_reaches_a_message(azure, google):
+def test_no_token_of_gcs_reaches_a_message(google):
+    with relayed(google) as relay:
+        relay.fault = lambda _: 403
+        with small(relay.options, refresh=lambda _: {"Authorization": "Bearer a-secret"}) as storage:
+            for action in (storage.read, storage.exists, storage.listdir):
+                with pytest.raises(ReadError, match="403") as caught:
+                    action(f"{google.url}/a.tar")
+                assert "a-secret" not in report(caught.value)
+
+
+def test_no_secret_of_azure_reaches_a_message(azure):
     url, wrong = azure.put("secret/a.tar", b"a"), base64.b64encode(b"a wrong key of the account").decode()
-    with relayed(azure) as broken, relayed(google) as refusing:
+    with relayed(azure) as broken:
         broken.fault = lambda _: "lose"
-        refusing.fault = lambda request: 403 if request.headers["Authorization"] == "Bearer a-secret" else None
         cases = [
             (url, replace(azure, key=wrong).options, wrong, "403"),
             (url, *signed(azure, -1), "403"),
             (url, *signed(replace(azure, endpoint=f"http://{broken.address}"), 1), "Gave up"),
             (url, {"connection_string": f"nonsense;AccountKey={wrong}"}, wrong, "refused its settings"),
             (f"{url}?sv=1&sig={wrong}", azure.options, wrong, "with a sas_token"),
-            (f"{google.url}/a.tar", refusing.options | {"token": "a-secret"}, "a-secret", "403"),
         ]
         for address, options, secret, message in cases:
             with small(options, deadline=0) as storage:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from shardline.sources.storage.backends.cloud import MARK, PART, Cloud, Describe
 from shardline.sources.storage.urls import redact
 
 _UNFINISHED = 308
+_GENERATION = re.compile(r"\?generation=\d|#\d{13,}$")  # it is a time, so a short number after "#" is part of a name
 
 
 class GCS(Cloud):
@@ -35,7 +37,8 @@ class GCS(Cloud):
     def _locate(self, url: str, api: str = "") -> tuple[str, str, str | None]:
         """The address of the bucket's objects, the object's name, and the generation if the URL has one."""
         filesystem = self._filesystem(url)
-        bucket, key, generation = filesystem.split_path(url.partition("://")[2])
+        versioned = filesystem.version_aware or bool(_GENERATION.search(url))
+        bucket, key, generation = filesystem._split_path(url.partition("://")[2], version_aware=versioned)
         if "@" in bucket or not bucket:
             raise UsageError(f"{redact(url)} should read gs://BUCKET/NAME, with credentials in storage_options.")
         return f"{filesystem._location}{api}/storage/v1/b/{quote(bucket)}/o", key, generation
