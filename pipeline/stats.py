@@ -203,6 +203,11 @@ def _advice(stages: Sequence[PipelineStage], number: int, row: StageStats, by_wo
     stage, (at, pooled) = stages[number], _pool(stages)
     if isinstance(stage, Files):
         return _reading_advice(row, stage.cache is not None)
+    if isinstance(stage, Parallel) and stage.mode == "ray":
+        return (
+            "The time goes to starting Ray's workers, to waiting for free CPUs, or to the network. See `ray status`, "
+            "put batched() before parallel(), and keep images uint8. If the run was short, this is its start."
+        )
     if isinstance(stage, Parallel):
         return (
             "The time goes to starting the workers and to sending them samples. Put batched() before parallel(), "
@@ -221,6 +226,8 @@ def _advice(stages: Sequence[PipelineStage], number: int, row: StageStats, by_wo
         cheaper = "decode less: fields=, a decoder that crops (sl.image.random_resized_crop), or smaller images"
     parallel = stages[at]
     if number in pooled and isinstance(parallel, Parallel):
+        if parallel.mode == "ray":
+            return f"Raise parallel({parallel.workers}) if the Ray cluster has free CPUs, or {cheaper}."
         size, cores = parallel.workers or usable_cores(), usable_cores()
         if size < cores:
             return f"Raise parallel({size}) towards this rank's {cores} cores, or {cheaper}."

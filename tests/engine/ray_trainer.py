@@ -145,8 +145,8 @@ def bounded(folder):
 
 
 def ranks_on_a_full_cluster(urls):
+    nothing_is_left()  # Ray counts a lost node's CPUs until it has given the node up.
     cpus = int(ray.cluster_resources()["CPU"])
-    wait_until(lambda: ray.available_resources().get("CPU") == cpus)
     taken = ray.util.placement_group([{"CPU": 1}] * (cpus - 1))
     assert taken.wait(120)
     ranks = [photos(urls, rank=rank, world_size=2).parallel(50, mode="ray") for rank in range(2)]

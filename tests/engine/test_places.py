@@ -12,6 +12,7 @@ from shardsets import make_shards
 import shardline as sl
 from shardline.engine.running import places, pools
 from shardline.engine.running.executors import Remote, Task
+from shardline.stats import _advice
 from shardline.workers.actors import Message
 
 
@@ -152,6 +153,46 @@ def test_a_lost_sample_is_raised_after_the_batches_before_it(without_ray, tmp_pa
     assert next(batches)["cls"].tolist() == [0, 1, 2, 3]
     with pytest.raises(sl.DataError, match=r"s-000\.tar"):
         next(batches)
+
+
+@pytest.fixture
+def listing(tmp_path, monkeypatch):
+    """One that names files in the home folder. Another node's home is `there`."""
+    for home, text in ("here", "ours"), ("there", "another's"):
+        (tmp_path / home).mkdir()
+        for name in "ab":
+            (tmp_path / home / f"{name}.txt").write_text(text)
+    (tmp_path / "home").symlink_to("here")
+    (tmp_path / "list.csv").write_text("path,label\na.txt,0\nb.txt,1\n")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return lambda **options: sl.files(str(tmp_path / "list.csv"), root=str(tmp_path / "home"), **options)
+
+
+def go_to_another_node(folder):
+    (folder / "home").unlink()
+    (folder / "home").symlink_to("there")
+
+
+@pytest.mark.parametrize("form", ["~/a.txt", "file://localhost{}/home/a.txt", "file://{}/home/%61.txt"])
+def test_every_form_of_a_path_has_a_stamp(listing, tmp_path, form):
+    ours = places.stamp(url := form.format(tmp_path))
+    go_to_another_node(tmp_path)
+    assert None is not ours != places.stamp(url)
+
+
+@pytest.mark.parametrize("lazy", [None, ["txt"]], ids=["whole", "lazy"])
+def test_a_node_that_shares_a_listing_refuses_its_own_files(without_ray, listing, tmp_path, lazy):
+    pipeline = listing(lazy=lazy).map(lambda sample: bytes(sample["txt"])).parallel(1, mode="ray")
+    assert list(pipeline) == [b"ours"] * 2
+    go_to_another_node(tmp_path)
+    with pytest.raises(sl.DataError, match=r"a\.txt"):
+        list(pipeline)
+
+
+def test_the_advice_of_stats_is_about_the_cluster(data):
+    stages = sl.shards(str(data / "b")).map(drawn).parallel(64, mode="ray").stages
+    assert "parallel(64) if the Ray cluster" in _advice(stages, len(stages) - 2, None, False)
+    assert "ray status" in _advice(stages, len(stages) - 1, None, False)
 
 
 def test_a_config_takes_the_mode(data):

@@ -17,6 +17,7 @@ from shardline.sources.errors import DataError, ShardlineError
 from shardline.sources.formats.loose import LooseCatalog
 from shardline.sources.hashing import Numbers
 from shardline.sources.shards.catalog import ShardCatalog
+from shardline.sources.storage.urls import local_path, scheme
 from shardline.stages.base.items import HOLE, Items, Padding, as_list, duplicate, repeat_of
 from shardline.stages.selection import Selection
 
@@ -82,9 +83,10 @@ def addresses_in(items: Items) -> list[Address]:
 
 def stamp(url: str) -> tuple[int, int] | None:
     """Tells a local file from another machine's of the same name."""
-    with suppress(OSError, ValueError):
-        about = os.stat(url.removeprefix("file://"))
-        return about.st_size, about.st_mtime_ns
+    if scheme(url) == "file":
+        with suppress(OSError, ValueError):
+            about = os.stat(local_path(url))
+            return about.st_size, about.st_mtime_ns
     return None
 
 

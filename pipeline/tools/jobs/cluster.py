@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from shardline.sources.errors import UsageError, WorkerError
+from shardline.sources.errors import WorkerError
 from shardline.sources.extras import require
 from shardline.tools.jobs.batch import Batch, Outcome, attempt
+from shardline.workers.actors import connect
 
 _RETRIES = 5  # of a task whose worker or node died
 
@@ -22,19 +22,8 @@ class Cluster:
         self._ray, self._workers = require("ray", "ray"), workers
         self._connected = False
 
-    def _connect(self) -> None:
-        if self._ray.is_initialized():
-            return
-        try:
-            self._ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
-        except ConnectionError:
-            raise UsageError(
-                "No Ray cluster was found. Set RAY_ADDRESS, or start one with `ray start --head`."
-            ) from None
-        self._connected = True
-
     def run(self, batch: Batch) -> None:
-        self._connect()
+        self._connected |= connect()
         ray = self._ray
         remote, function = ray.remote(max_retries=_RETRIES)(_attempt_in), ray.put(batch.function)
         running: dict[Any, int] = {}
