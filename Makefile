@@ -23,6 +23,8 @@ MAKERS := $(patsubst requirements/%.txt,.tools/%,$(wildcard requirements/makers-
 CONDA := micromamba create --quiet --yes --channel conda-forge
 WHEEL_TOOLS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.tools/wheels/.installed)
 
+CORE_TESTS := tests/pythons $(patsubst %,tests/engine/test_%.py,bounds_and_ends long_generators parallel sample_stages)
+# Decoding on the device needs a newer torchvision than goes with the oldest torch.
 OLDEST_TESTS := $(CORE_TESTS) -k 'not decoding_on_the_device' tests/config/test_config_building.py \
 	$(patsubst %,tests/engine/test_%.py,dataloader epoch_properties golden to_device) \
 	$(patsubst %,tests/formats/test_%.py,csv table_formats token_files)
@@ -31,7 +33,7 @@ FREE_THREADED_TESTS := $(CORE_TESTS) $(patsubst %,tests/engine/test_%.py,golden 
 .PHONY: help demo test test-s3 test-trainers test-slow test-oldest test-free-threaded test-cuda check format wheels bench reference clean
 
 help:  ## List the targets
-	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
+	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 20
 
 demo: $(VENV)/.demo  ## Pack real images, then train on them from disk and over HTTP
 	$(BIN)/python examples/demo.py
