@@ -76,12 +76,14 @@ def same_batches(urls, nbytes):
         assert_same(record(pipeline), expected := record(plain))
     assert signal.getsignal(signal.SIGTERM) is handler
 
+    plain.close()  # It reads its next epoch ahead, which would count as the trainer's reading.
     before, read = pipeline.stats(), psutil.Process().io_counters().read_chars
     pipeline.load_state_dict(expected[0][2])
     assert_same(record(pipeline), expected[1:])
     by_trainer = psutil.Process().io_counters().read_chars - read
-    record(plain)
-    assert by_trainer < nbytes / 2 < psutil.Process().io_counters().read_chars - read - by_trainer
+    record(photos(urls))
+    without_ray = psutil.Process().io_counters().read_chars - read - by_trainer
+    assert by_trainer < nbytes / 2 < without_ray, (by_trainer, nbytes, without_ray)
     source, decode = (row for row in (pipeline.stats() - before).stages if row.name in ("ListShards", "Decode"))
     assert source.fetched > nbytes / 2 and decode.items == 56 and decode.busy > 0, (source, decode)
 
