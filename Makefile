@@ -28,7 +28,9 @@ CORE_TESTS := tests/pythons $(patsubst %,tests/engine/test_%.py,bounds_and_ends 
 OLDEST_TESTS := $(CORE_TESTS) -k 'not decoding_on_the_device' tests/config/test_config_building.py \
 	$(patsubst %,tests/engine/test_%.py,dataloader epoch_properties golden to_device) \
 	$(patsubst %,tests/formats/test_%.py,csv table_formats token_files)
-FREE_THREADED_TESTS := $(CORE_TESTS) $(patsubst %,tests/engine/test_%.py,golden on_error state)
+# Two files need libraries that are not installed there. And without glibc's allocator, a window's memory is not handed back.
+FREE_THREADED_TESTS := tests/pythons tests/engine $(patsubst %,--ignore tests/engine/test_%.py,dataloader to_device) \
+	-k 'not a_window_is_not_held_twice'
 
 .PHONY: help demo test test-s3 test-trainers test-slow test-oldest test-free-threaded test-cuda check format wheels bench reference clean
 
