@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import secrets
 import time
 from collections.abc import Callable
@@ -15,6 +16,15 @@ from shardline.stages.launchers import distributed
 
 # For each of the user's process groups, the gloo group of the same ranks.
 _own_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_latest_vote: list[Any] = []
+
+
+@atexit.register
+def _let_the_vote_end() -> None:
+    """A loop that stops early leaves a vote under way. If gloo's thread frees it as Python ends, the process aborts."""
+    deadline = time.monotonic() + 2
+    while _latest_vote and not _latest_vote[0].is_completed() and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def cast_vote(mine: bool, ranks: int, group: Any, timeout: float) -> Callable[[], int]:
@@ -35,6 +45,7 @@ def cast_vote(mine: bool, ranks: int, group: Any, timeout: float) -> Callable[[]
     votes, options = torch.tensor([int(mine)], device="cpu"), dist.AllreduceOptions()
     options.timeout = timedelta(seconds=timeout)
     work = _own_groups[group].allreduce([votes], options)
+    _latest_vote[:] = [work]
 
     def count() -> int:
         try:

@@ -50,3 +50,5 @@ if __name__ == "__main__":
     for until in ("first", "last"):
         steps = trained_on(train, until, resume, stop=None if resume else 7)
         report(f"{sys.argv[1]} {until}", steps, os.environ["RANK"])
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
