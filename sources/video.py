@@ -89,7 +89,7 @@ def clip(
         )
     if (clips or 1) > 1 and not isinstance(start, str):
         raise UsageError(f"All {clips} clips would start at {start} s. Pass start='random' or 'center'.")
-    return Clip(frames, stride, fps, start, pad, _as_span(within), clips, **_outputs(size, crop, times, audio))
+    return Clip(frames, stride, fps, start, pad, clips, within=_as_span(within), **_outputs(size, crop, times, audio))
 
 
 def spread(
@@ -110,7 +110,7 @@ def spread(
         within, size, crop, times, audio: As in `clip`. The sound is that of all the parts.
     """
     _check_positive(frames=frames)
-    return Spread(frames, bool(random), _as_span(within), **_outputs(size, crop, times, audio))
+    return Spread(frames, bool(random), within=_as_span(within), **_outputs(size, crop, times, audio))
 
 
 def at(

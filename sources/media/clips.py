@@ -113,19 +113,11 @@ class _Chosen(Decoder):
         return stack
 
 
-@dataclass(frozen=True)
-class Clip(_Chosen):
-    frames: int
-    stride: int
-    fps: float | None
-    start: str | float
-    pad: bool
-    within: tuple[Bound, Bound]
-    clips: int | None
+@dataclass(frozen=True, kw_only=True)
+class _InSpan(_Chosen):
+    """Chooses among the frames of a span, whose bounds may come from the sample."""
 
-    @property
-    def is_random(self) -> bool:
-        return self.start == "random" or super().is_random
+    within: tuple[Bound, Bound]
 
     @property
     def reads_fields(self) -> bool:
@@ -133,6 +125,20 @@ class Clip(_Chosen):
 
     def given(self, sample: Mapping[str, Any]) -> Decoder:
         return replace(self, within=_filled(self.within, sample))
+
+
+@dataclass(frozen=True)
+class Clip(_InSpan):
+    frames: int
+    stride: int
+    fps: float | None
+    start: str | float
+    pad: bool
+    clips: int | None
+
+    @property
+    def is_random(self) -> bool:
+        return self.start == "random" or super().is_random
 
     @property
     def _has_axis_of_clips(self) -> bool:
@@ -144,21 +150,13 @@ class Clip(_Chosen):
 
 
 @dataclass(frozen=True)
-class Spread(_Chosen):
+class Spread(_InSpan):
     frames: int
     random: bool
-    within: tuple[Bound, Bound]
 
     @property
     def is_random(self) -> bool:
         return self.random or super().is_random
-
-    @property
-    def reads_fields(self) -> bool:
-        return any(isinstance(bound, str) for bound in self.within)
-
-    def given(self, sample: Mapping[str, Any]) -> Decoder:
-        return replace(self, within=_filled(self.within, sample))
 
     def _choose(self, video: Video, seed: int) -> list[Choice]:
         return [evenly(video, _span(self.within), self.frames, seed if self.random else None)]

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from shardline.sources.descriptors import read_at
 from shardline.sources.storage.backends.base import Backend, Body, Entry, Failure, Stat, replaced
 from shardline.sources.storage.pending import exists_error
 from shardline.sources.storage.urls import local_path
@@ -77,7 +78,7 @@ class Local(Backend):
         with _translated():
             descriptor = os.open(local_path(url), os.O_RDONLY)
             try:
-                pieces = [_pread(descriptor, start, stop) for start, stop in ranges]
+                pieces = [read_at(descriptor, start, stop) for start, stop in ranges]
                 if stat_of(os.fstat(descriptor)) != version:
                     raise replaced(url)
             finally:
@@ -111,14 +112,6 @@ class Local(Backend):
                 raise exists_error(url)
 
         return file, temporary, publish
-
-
-def _pread(descriptor: int, start: int, stop: int) -> bytes:
-    pieces = []
-    while start < stop and (piece := os.pread(descriptor, stop - start, start)):  # one call gives 2 GB at most
-        pieces.append(piece)
-        start += len(piece)
-    return b"".join(pieces)
 
 
 def _name_if_free(temporary: str, path: str) -> bool:

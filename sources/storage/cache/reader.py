@@ -39,7 +39,7 @@ class CachedReader:
     ) -> None:
         self.position, self.stop, self.ranged = start, stop, True
         self.size: int | None = size
-        self._session, self._folder, self._stem, self._url, self._size = session, folder, stem, url, size
+        self._session, self._folder, self._stem, self._size = session, folder, stem, size
         self._source = Reader(session, url, start, stop)
         self._hit: io.FileIO | None = None
         self._draft: Draft | None = None
