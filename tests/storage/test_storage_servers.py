@@ -164,5 +164,8 @@ def test_s3_faults_are_retried_by_one_policy(tmp_path, monkeypatch):
         serve(tmp_path, **faults) as server,
         small(S3(server.url, "key", "secret").options, timeout=0.5) as storage,
     ):
-        assert storage.read("s3://data/a.tar") == data
+        for _ in range(10):  # One read may happen to meet no stall.
+            assert storage.read("s3://data/a.tar") == data
+            if len(server.faults) == 4:
+                break
         assert len(server.faults) == 4 and server.requests <= storage.counters["requests"]
